@@ -1,0 +1,48 @@
+"""What the benchmarks share: synthetic data, timing and tables."""
+
+import importlib.metadata
+import os
+import platform
+import time
+
+import jax
+import numpy as np
+
+
+def make_data(n_rows, n_features=28, seed=0):
+    """A noisy binary task on normal features, with interactions. Columns after the 16th are irrelevant."""
+    rng = np.random.default_rng(seed)
+    X = rng.standard_normal((n_rows, n_features), np.float32)
+    log_odds = X[:, 0] * X[:, 1] + np.sin(2 * X[:, 2]) + X[:, 4] * (X[:, 3] > 0.5) + np.abs(X[:, 5]) / 2 - 0.4
+    log_odds += 0.3 * X[:, 6:16].sum(1)
+    return X, (rng.logistic(size=n_rows) < log_odds).astype(np.float32)
+
+
+def timed(run):
+    start = time.perf_counter()
+    result = jax.block_until_ready(run())
+    return result, time.perf_counter() - start
+
+
+def race(contenders, repeats):
+    """Each contender's result, first time and median later time. They take turns, so noise falls on all alike."""
+    results, first = {}, {}
+    for name, run in contenders.items():
+        results[name], first[name] = timed(run)
+    later = np.median([[timed(run)[1] for run in contenders.values()] for _ in range(repeats)], 0)
+    return results, first, dict(zip(contenders, later, strict=True))
+
+
+def print_header(*titles):
+    print()
+    print_row(*titles)
+    print_row(*["---"] * len(titles))
+
+
+def print_row(*cells):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def print_setup(*packages):
+    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("jax", *packages))
+    print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, Python {platform.python_version()}, {versions}")

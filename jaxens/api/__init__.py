@@ -1,0 +1,1 @@
+"""The functions that users call: checks and host work around jitted calls."""

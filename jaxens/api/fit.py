@@ -1,0 +1,100 @@
+"""Fitting."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxens.api.driver import run_fit
+from jaxens.api.model import Model
+from jaxens.api.schema import Schema, infer_schema
+from jaxens.core import columns
+from jaxens.core.columns import ArrayLike, Validity
+from jaxens.core.data import Data
+from jaxens.core.learner import Learner, checked_learner
+from jaxens.core.loss import Loss
+from jaxens.core.pytree import PyTree, is_traced
+
+
+def fit(
+    key: Array,
+    learner: Learner,
+    X: ArrayLike,
+    y: PyTree,
+    *,
+    loss: Loss | Callable[[Array, Any], Array] | None = None,
+    weights: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
+    validation: tuple[Any, ...] | None = None,
+    progress: bool = False,
+) -> Model:
+    """Fit a learner. This is a pure function, which `jit`, `vmap` and `grad` can transform.
+
+    Bad values raise an error when they are known. Under a trace they make the model predict NaN.
+
+    Args:
+        key: A random key, such as `jax.random.key(0)`.
+        learner: What to fit, such as `random_forest()`.
+        X: Numeric features (n, columns), with NaN for missing values.
+        y: Targets. On the host, class labels may be of any kind; a JAX array holds codes from 0. Under a loss of your
+            own, any pytree of arrays with n rows.
+        loss: One of `losses`, or a function of one row's `(score, y)`. For a float `y` the default is squared error.
+        weights: Row weights. 3 means the row three times, and 0 means no row.
+        offset: Added to the scores, such as the log of an exposure.
+        groups: Labels of rows that resampling and holdouts keep together.
+        validation: `(X, y)`, `(X, y, weights)` or `(X, y, weights, offset)`, for loss history and early stopping.
+        progress: Show a progress bar, unless the fit is traced.
+
+    Example:
+        >>> X, y = np.arange(8.0)[:, None], ["low"] * 4 + ["high"] * 4
+        >>> model = je.fit(jax.random.key(0), je.stump(), X, y, loss=je.losses.logistic())
+        >>> je.predict_labels(model, [[1.0], [6.0]]).tolist()
+        ['low', 'high']
+    """
+    key, learner = _checked_key(key), checked_learner(learner)
+    if offset is not None and not learner.honours_offset:
+        raise ValueError(f"{learner} cannot honour an offset")
+    schema, loss = infer_schema(learner, loss, X, y, weights)
+    data, valid = schema.data(loss, X, y, weights, offset)
+    held_out, held_out_valid = _validation_data(schema, loss, validation, offset is not None)
+    data = data.replace(groups=columns.codes("groups", groups, len(data.X)), validation=held_out)
+    jax.eval_shape(loss, jnp.zeros(loss.score_shape), jax.tree.map(_one_row, data.y))
+    if not is_traced((learner, weights)):
+        learner.warn_about(columns.weights("weights", weights, len(data.X))[0], loss)
+    params = run_fit(key, learner, data, loss, progress=progress)
+    if not is_traced((params, data, loss)):
+        inner, inner_params, _ = learner.unwrap(params, data.X[:0])
+        inner.review(inner_params, data, loss)
+    return Model(learner, loss, params, jnp.asarray(valid & held_out_valid), schema)
+
+
+def _checked_key(key: Any) -> Array:
+    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
+    if dtype == np.uint32 and shape is not None and len(shape) == 1:
+        return jax.random.wrap_key_data(key)
+    if dtype is None or shape != () or not jnp.issubdtype(dtype, jax.dtypes.prng_key):
+        raise TypeError(
+            f"key must be one random key, such as jax.random.key(0), got {type(key).__name__} {shape or ''}"
+        )
+    return key
+
+
+def _one_row(leaf: Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype)
+
+
+def _validation_data(schema: Schema, loss: Loss, validation: Any, has_offset: bool) -> tuple[Data | None, Validity]:
+    if validation is None:
+        return None, True
+    if not isinstance(validation, tuple | list) or not 2 <= len(validation) <= 4:
+        raise TypeError("validation must be (X, y), (X, y, weights) or (X, y, weights, offset)")
+    X, y, weights, offset = (*validation, None, None)[:4]
+    if has_offset != (offset is not None):
+        raise ValueError(
+            "give an offset for both the training and the validation rows: (X, y, weights or None, offset)"
+        )
+    return schema.data(loss, X, y, weights, offset, "validation ")

@@ -1,0 +1,185 @@
+"""How users' arguments become `Data`, in the same way when fitting, validating and predicting."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxens.api.labels import Classes, find_classes
+from jaxens.api.shift import Shift, feature_shift, target_shift
+from jaxens.core import columns
+from jaxens.core.arrays import per_row
+from jaxens.core.columns import ArrayLike, Validity
+from jaxens.core.data import Data
+from jaxens.core.learner import Learner
+from jaxens.core.loss import ClassificationLoss, Loss
+from jaxens.core.pytree import PyTree, Struct, is_traced, static
+from jaxens.losses import custom, squared_error
+
+
+class Schema(Struct):
+    """What a model remembers of its training data's form."""
+
+    feature_shift: Shift
+    target_shift: Shift | None
+    classes: Classes | None = static()
+    feature_names: tuple[Any, ...] | None = static()
+
+    def features(self, name: str, X: ArrayLike, counted: Any = None) -> Any:
+        """`X` in the working precision, with columns in the training order."""
+        if self.feature_names is not None and hasattr(X, "columns") and tuple(X.columns) != self.feature_names:
+            if absent := [column for column in self.feature_names if column not in X.columns]:
+                raise ValueError(f"{name} lacks the columns {absent}")
+            X = X[list(self.feature_names)]
+        array, shape = feature_array(name, X, counted), self.feature_shift.high.shape
+        if array.shape[1:] != shape:
+            raise ValueError(
+                f"{name} has shape {array.shape}, but the model was fitted to rows of shape {shape}. "
+                "(A model that vmap returned is a stack of models: predict with it under vmap.)"
+                if len(shape) != array.ndim - 1
+                else f"{name} has {array.shape[1]} columns, but the model was fitted to {shape[0]}"
+            )
+        return self.feature_shift.subtract_from(array)
+
+    def data(
+        self, loss: Loss, X: ArrayLike, y: PyTree, weights: ArrayLike | None, offset: ArrayLike | None, prefix: str = ""
+    ) -> tuple[Data, Validity]:
+        """Checked data, and whether its traced values are valid. Rows of weight 0 become copies of another row."""
+        n = count_rows(prefix + "X", X, least=1)
+        checked_weights, valid = columns.weights(prefix + "weights", weights, n)
+        counted = checked_weights > 0
+        X = self.features(prefix + "X", X, counted)
+        y, y_valid = self._targets(prefix + "y", loss, target_arrays(prefix + "y", y, n), counted)
+        offset, offset_valid = checked_offset(prefix + "offset", offset, n, loss, counted)
+        if is_traced(counted) or not counted.all():
+            X, y, offset, checked_weights = _hide_uncounted((X, y, offset), checked_weights)
+        data = Data(X, y, checked_weights, offset=offset)
+        return jax.tree.map(jnp.asarray, data), valid & y_valid & offset_valid
+
+    def _targets(self, name: str, loss: Loss, y: PyTree, counted: Any) -> tuple[PyTree, Validity]:
+        if loss.for_targets(y).score_shape != loss.score_shape:
+            raise ValueError(f"{name} has shape {y.shape}, but the model's targets have rows of {loss.score_shape}")
+        valid: Validity = True
+        if self.classes is not None:
+            y, valid = self.classes.encode(name, columns.known(y), counted)
+        leaves, structure = jax.tree.flatten(y)
+        for index, leaf in enumerate(leaves):
+            leaf = columns.known(columns.as_numbers(name, leaf))
+            valid &= _require_rows(name, "finite (not NaN or infinite)", columns.is_finite, leaf, counted)
+            valid &= _require_rows(name, f"{loss.domain} under {loss}", loss.admits, leaf, counted)
+            if self.target_shift is not None:
+                leaf = self.target_shift.subtract_from(leaf)
+            leaves[index] = _device_targets(name, leaf, loss)
+        return structure.unflatten(leaves), valid
+
+
+def infer_schema(
+    learner: Learner, loss: Any, X: ArrayLike, y: PyTree, weights: ArrayLike | None
+) -> tuple[Schema, Loss]:
+    """The schema of training data, and the loss with everything that the data decides."""
+    n = count_rows("X", X, least=1)
+    counted = columns.weights("weights", weights, n)[0] > 0
+    features, y = feature_array("X", X, counted), target_arrays("y", y, n)
+    loss, classes = _as_loss(loss, y).for_targets(y), None
+    if isinstance(loss, ClassificationLoss):
+        loss, classes = find_classes(loss, columns.known(y), counted, isinstance(y, np.ndarray))
+    sampled = np.ones(n, bool) if is_traced(counted) else counted
+    X_shift, y_shift = Shift.to(np.zeros(features.shape[1:])), None
+    if isinstance(features, np.ndarray):
+        X_shift = feature_shift(features, sampled, learner.allows_shifts)
+    if loss.translation_invariant:
+        y_shift = Shift.to(np.zeros(y.shape[1:]))
+        if isinstance(y, np.ndarray) and learner.allows_shifts:
+            numbers = columns.as_numbers("y", y)
+            usable = sampled & columns.is_finite(numbers).reshape(n, -1).all(1)
+            y_shift = target_shift(numbers, usable) if usable.any() else y_shift
+    return Schema(X_shift, y_shift, classes, tuple(X.columns) if hasattr(X, "columns") else None), loss
+
+
+def count_rows(name: str, X: ArrayLike, *, least: int = 0) -> int:
+    if hasattr(X, "toarray"):
+        raise TypeError(f"{name} is a sparse matrix; pass {name}.toarray()")
+    shape = X.shape if hasattr(X, "shape") else columns.as_array(name, X).shape
+    if len(shape) < 2 or 0 in shape[1:]:
+        raise ValueError(f"{name} must have shape (rows, columns), got {shape}; for one column use {name}[:, None]")
+    if shape[0] < least:
+        raise ValueError(f"{name} has no rows")
+    return int(shape[0])
+
+
+def feature_array(name: str, X: ArrayLike, counted: Any) -> Any:
+    count_rows(name, X)
+    array, dtype = columns.as_numbers(name, X), jnp.result_type(float)
+    if isinstance(array, np.ndarray) and array.dtype.kind == "f" and not np.can_cast(array.dtype, dtype):
+        largest = jnp.finfo(dtype).max
+        fits = ~(((array > largest) | (array < -largest)) & np.isfinite(array)).reshape(len(array), array[:1].size).any(
+            1
+        )
+        rule = f"within the range of {dtype} (rescale it, or set jax_enable_x64)"
+        columns.require(name, rule, fits if counted is None or is_traced(counted) else fits | ~counted, array)
+    return array
+
+
+def target_arrays(name: str, y: PyTree, n: int) -> PyTree:
+    """A tuple, dict or other pytree of columns keeps its structure; a list, or a tuple of scalars, is one array."""
+    if y is None:
+        raise TypeError(f"{name} is None")
+    if isinstance(y, tuple) and all(np.ndim(part) == 0 for part in y):
+        y = list(y)
+    return jax.tree.map(lambda leaf: columns.rows(name, leaf, n), y, is_leaf=lambda node: isinstance(node, list))
+
+
+def checked_offset(name: str, offset: ArrayLike | None, n: int, loss: Loss, counted: Any) -> tuple[Any, Validity]:
+    if offset is None:
+        return None, True
+    array = columns.known(columns.as_numbers(name, columns.as_array(name, offset)))
+    array = array if array.shape == (n, *loss.score_shape) else columns.rows(name, array, n)
+    if array.shape[1:] != loss.score_shape:
+        raise ValueError(f"{name} must have the shape of the scores, {(n, *loss.score_shape)}, got {array.shape}")
+    valid = _require_rows(name, "finite (not NaN or infinite)", columns.is_finite, array, counted)
+    with np.errstate(over="ignore"):
+        return array.astype(jnp.result_type(float)), valid
+
+
+def _as_loss(loss: Any, y: PyTree) -> Loss:
+    if isinstance(loss, Loss):
+        return loss
+    if loss is None:
+        if hasattr(y, "dtype") and jnp.issubdtype(y.dtype, jnp.floating):
+            return squared_error()
+        raise TypeError(
+            f"y is {getattr(y, 'dtype', 'not one array')}, so choose a loss: loss=je.losses.logistic() for two "
+            "classes, softmax() for more, poisson() for counts, or squared_error() for measurements"
+        )
+    if getattr(loss, "__module__", "").startswith("jaxens.losses"):
+        raise TypeError(f"loss is a factory; call it, as in je.losses.{loss.__name__}()")
+    if not callable(loss):
+        raise TypeError(f"loss must come from je.losses or be a function of (score, y), got {loss!r}")
+    return custom(loss)
+
+
+def _require_rows(name: str, rule: str, test: Callable[[Any], Any], values: Any, counted: Any) -> Validity:
+    return columns.require(name, rule, test(values) | per_row(~counted, values), values)
+
+
+def _device_targets(name: str, y: Any, loss: Loss) -> Any:
+    """Floats for the built-in losses. A user's loss keeps integers, which it may index with."""
+    if loss.keeps_integer_targets and y.dtype.kind in "biu":
+        if isinstance(y, np.ndarray):
+            dtype = jax.dtypes.canonicalize_dtype(y.dtype)
+            columns.require(name, f"within the range of {dtype} (or pass floats)", y.astype(dtype) == y, y)
+        return y
+    with np.errstate(over="ignore"):
+        return y.astype(jnp.result_type(float))
+
+
+@jax.jit
+def _hide_uncounted(rows: tuple[PyTree, ...], weights: Array) -> tuple[PyTree, ...]:
+    """Multiplying by weight 0 is not enough, since 0 times NaN is NaN."""
+    counted = weights > 0
+    donor = counted.argmax()
+    hidden = jax.tree.map(lambda leaf: jnp.where(per_row(counted, leaf), leaf, leaf[donor][None]), rows)
+    return *hidden, jnp.where(counted, weights, 0)

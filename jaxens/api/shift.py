@@ -1,0 +1,107 @@
+"""Moving host data to an origin near its values, where float32 could not otherwise tell them apart."""
+
+import warnings
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxens.core.pytree import Struct, is_traced
+
+_SAMPLE_SIZE = 10_000
+_FAR_FROM_ZERO = 4096
+
+
+class Shift(Struct):
+    """The origin `high + low`. It is two floats because `jit` would round a single float64."""
+
+    high: Array
+    low: Array
+
+    @classmethod
+    def to(cls, origin: np.ndarray) -> Self:
+        return cls(*_two_floats(origin))
+
+    @property
+    def origin(self) -> np.ndarray:
+        return np.asarray(np.asarray(self.high, float) + np.asarray(self.low, float))
+
+    def subtract_from(self, values: Any) -> Any:
+        """Rows of `values` relative to the origin, in the working precision."""
+        dtype = jnp.result_type(float)
+        if not isinstance(values, np.ndarray):
+            if not is_traced(self) and not self.origin.any():
+                return values.astype(dtype)
+            high, low = values.astype(dtype), _lost_in_rounding(values, dtype)
+        elif is_traced(self):
+            high, low = _two_floats(values)
+        else:
+            with np.errstate(over="ignore"):
+                return (values - self.origin if self.origin.any() else values).astype(dtype, copy=False)
+        return (high - self.high[None]) + (low - self.low[None])
+
+
+def feature_shift(X: np.ndarray, counted: np.ndarray, allowed: bool) -> Shift:
+    """Shift the columns in which rounding merges values, such as timestamps, unless that would merge others."""
+    dtype = jnp.result_type(float)
+    origin = np.zeros(X.shape[1:])
+    if X.ndim != 2 or np.can_cast(X.dtype, dtype):
+        return Shift.to(origin)
+    rows = np.flatnonzero(counted)
+    sample = X[np.random.default_rng(0).choice(rows, _SAMPLE_SIZE) if len(rows) > _SAMPLE_SIZE else rows]
+    for index, column in enumerate(sample.T):
+        values = _finite_distinct(column)
+        if _count_rounded(values) >= 0.99 * len(values):
+            continue
+        centre = Shift.to(values[len(values) // 2]).origin
+        if allowed and _separates_more(_finite_distinct(X[rows, index]), centre):
+            origin[index] = centre
+        if _count_rounded(values - origin[index]) < min(len(values) / 2, 1000):
+            warnings.warn(
+                f"{dtype} merges most of the distinct values in column {index} of X. "
+                "Centre or rescale that column, or set jax_enable_x64.",
+                stacklevel=4,
+            )
+    return Shift.to(origin)
+
+
+def target_shift(y: np.ndarray, counted: np.ndarray) -> Shift:
+    """Shift the targets whose spread is tiny beside their size."""
+    values = y[counted].astype(float)
+    centre = np.median(values, 0)
+    return Shift.to(np.where(np.abs(centre) > _FAR_FROM_ZERO * np.abs(values - centre).mean(0), centre, 0))
+
+
+def _two_floats(values: np.ndarray) -> tuple[Any, Any]:
+    dtype = jnp.result_type(float)
+    high = np.asarray(values, dtype)
+    return high, np.asarray(np.where(np.isfinite(high), values, 0) - np.where(np.isfinite(high), high, 0), dtype)
+
+
+def _lost_in_rounding(values: Array, dtype: Any) -> Array:
+    """Device integers, such as epoch seconds, hold more digits than floats of their size."""
+    if values.dtype.kind not in "iu":
+        return jnp.zeros(values.shape, dtype)
+    return (values - values.astype(dtype).astype(values.dtype)).astype(int).astype(dtype)
+
+
+def _finite_distinct(column: np.ndarray) -> np.ndarray:
+    return np.unique(column[np.isfinite(column)].astype(float))
+
+
+def _stays_apart(ascending: np.ndarray) -> np.ndarray:
+    """For each neighbouring pair, whether it is still two values after rounding. XLA reads subnormals as 0."""
+    rounded = ascending.astype(jnp.result_type(float))
+    rounded[np.abs(rounded) < np.finfo(rounded.dtype).tiny] = 0
+    return np.asarray(rounded[1:] != rounded[:-1])
+
+
+def _count_rounded(ascending: np.ndarray) -> int:
+    return int(_stays_apart(ascending).sum()) + 1
+
+
+def _separates_more(ascending: np.ndarray, centre: np.ndarray) -> bool:
+    with np.errstate(over="ignore"):
+        plain, shifted = _stays_apart(ascending), _stays_apart(ascending - centre)
+    return bool(shifted.sum() > plain.sum() and shifted[plain].all())

@@ -1,0 +1,1 @@
+"""Protocols and numerical building blocks. Private, but for what `jaxens` exports."""

@@ -1,0 +1,90 @@
+"""Array primitives in the forms that XLA runs fastest."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxens.core.pytree import PyTree
+
+_WHOLE_ROWS = lax.ScatterDimensionNumbers((1,), (0,), (0,))
+
+
+def take(table: Array, index: Array) -> Array:
+    """`table[index]` for indices known to be in range, which saves the wrapping and clamping."""
+    return jnp.asarray(table).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def take_rows(tree: PyTree, index: Array) -> PyTree:
+    return jax.tree.map(lambda leaf: take(leaf, index), tree)
+
+
+def add_rows(table: Array, index: Array, rows: Array) -> Array:
+    """Add `rows[i]` to `table[index[i]]`, for a 2-D table and indices known to be in range."""
+    return lax.scatter_add(table, index[:, None], rows, _WHOLE_ROWS, mode="promise_in_bounds")
+
+
+def put(table: Array, index: Array, values: Array, where: Array) -> Array:
+    """Set `table[index] = values` only `where`."""
+    return table.at[jnp.where(where, index, len(table))].set(values, mode="drop", wrap_negative_indices=False)
+
+
+def pad_rows(array: Array, n_rows: int) -> Array:
+    """Append rows of zeros until there are `n_rows`."""
+    return jnp.pad(array, [(0, n_rows - len(array))] + [(0, 0)] * (array.ndim - 1))
+
+
+def per_row(values: Array, like: Array) -> Array:
+    """Give one value a row the rank of `like`, so that the two broadcast."""
+    return values.reshape(values.shape + (1,) * (like.ndim - values.ndim))
+
+
+def divide(numerator: Array, denominator: Array) -> Array:
+    """A quotient that is 0, with a finite gradient, where the denominator is 0."""
+    empty = denominator == 0
+    return jnp.where(empty, 0, numerator / jnp.where(empty, 1, denominator))
+
+
+def running_count(flags: Array) -> Array:
+    """`cumsum` of booleans as int32. Counting bits 32 at a time is 3 times faster on CPU."""
+    place = jnp.arange(32, dtype=jnp.uint32)[None]
+    grouped = pad_rows(flags, -(-len(flags) // 32) * 32).reshape(-1, 32)
+    words = jnp.sum(grouped.astype(jnp.uint32) << place, 1, dtype=jnp.uint32)
+    counts = lax.population_count(words)
+    before = jnp.cumsum(counts, dtype=jnp.uint32) - counts
+    within = lax.population_count(words[:, None] << (31 - place))
+    return (before[:, None] + within).ravel()[: len(flags)].astype(jnp.int32)
+
+
+def true_positions(flags: Array, size: int) -> tuple[Array, Array]:
+    """The indices of the true flags, in order and padded with zeros to `size`, and their count."""
+    rank = running_count(flags)
+    return put(jnp.zeros(size, jnp.int32), rank - 1, jnp.arange(len(flags), dtype=jnp.int32), flags), rank[-1]
+
+
+def count_below(ascending: Array, values: Array) -> Array:
+    """How many entries are less than each value: `searchsorted` without its costly ordering of NaN."""
+    size = len(ascending)
+    n_steps = size.bit_length()
+
+    def halve(step: Array, found: Array) -> Array:
+        probe = found + (jnp.int32(1 << n_steps - 1) >> jnp.int32(step))
+        return jnp.where((probe <= size) & (take(ascending, jnp.minimum(probe, size) - 1) < values), probe, found)
+
+    return lax.fori_loop(0, n_steps, halve, jnp.zeros(values.shape, jnp.int32))
+
+
+def to_ordinal(x: Array) -> Array:
+    """Signed integers in the order of the floats, with adjacent floats 1 apart."""
+    return _flip_negatives(lax.bitcast_convert_type(x, f"int{8 * x.dtype.itemsize}"))
+
+
+def from_ordinal(ordinal: Array) -> Array:
+    return lax.bitcast_convert_type(_flip_negatives(ordinal), f"float{8 * ordinal.dtype.itemsize}")
+
+
+def _flip_negatives(bits: Array) -> Array:
+    return jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
+
+
+def next_power_of_two(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()

@@ -1,0 +1,53 @@
+"""Mapping over members and rows in blocks, so that memory stays bounded."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxens.core.pytree import PyTree
+
+_ACCELERATOR_BLOCK_BYTES = 2**31
+
+
+def tuned_for_cpu() -> bool:
+    """Whether to choose block sizes for a CPU. They affect speed alone: any program runs on any platform."""
+    return jax.default_backend() == "cpu"
+
+
+def items_per_block(item_bytes: int) -> int:
+    """How many items to batch. A CPU takes one at a time, since its batched scatter is 8 times slower."""
+    return 1 if tuned_for_cpu() else max(1, _ACCELERATOR_BLOCK_BYTES // max(item_bytes, 1))
+
+
+def even_block(n_items: int, most: int) -> int:
+    """The block size of at most `most` that leaves the least over, among those that need the fewest blocks."""
+    return -(-n_items // -(-n_items // most))
+
+
+def map_in_blocks(fn: Callable[[PyTree], PyTree], items: PyTree, item_bytes: int) -> PyTree:
+    """`vmap(fn)(items)`, a block at a time. `item_bytes` estimates the working memory of one call."""
+    most = items_per_block(item_bytes)
+    return lax.map(fn, items) if most == 1 else _map_blocks(jax.vmap(fn), items, most)
+
+
+def map_row_blocks(fn: Callable[[PyTree], PyTree], rows: PyTree, values_per_row: int) -> PyTree:
+    """`fn(rows)` for a function that treats rows independently and makes `values_per_row` temporaries for each."""
+    most_rows, most_values = (2**12, 2**23) if tuned_for_cpu() else (2**22, 2**26)
+    return _map_blocks(fn, rows, max(64, min(most_rows, most_values // values_per_row)))
+
+
+def _map_blocks(fn: Callable[[PyTree], PyTree], items: PyTree, most: int) -> PyTree:
+    n_items = len(jax.tree.leaves(items)[0])
+    if n_items <= most:
+        return fn(items)
+    size = even_block(n_items, most)
+    n_blocks = -(-n_items // size)
+
+    def as_blocks(leaf: Array) -> Array:
+        # Filling the last block with copies compiles `fn` once, where a remainder would compile it twice.
+        return jnp.concatenate([leaf, leaf[: n_blocks * size - n_items]]).reshape(n_blocks, size, *leaf.shape[1:])
+
+    results = lax.map(fn, jax.tree.map(as_blocks, items))
+    return jax.tree.map(lambda leaf: leaf.reshape(n_blocks * size, *leaf.shape[2:])[:n_items], results)

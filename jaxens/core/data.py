@@ -1,0 +1,44 @@
+"""The record that every learner is fitted to."""
+
+from collections.abc import Callable
+
+from jax import Array
+
+from jaxens.core.arrays import divide
+from jaxens.core.line_search import LineSearch
+from jaxens.core.pytree import PyTree, Struct
+from jaxens.core.sums import weighted_mean_or_zero
+
+
+class Data(Struct):
+    """Checked training data. Every array has one entry a row.
+
+    Attributes:
+        X: Features, as floats.
+        y: Targets: an array or a pytree of arrays. Classes are codes from 0.
+        weights: Never negative. Weight 3 means the row three times; weight 0 means no row.
+        curvature: In a boosting round, a positive factor on each row's squared error, which does not count as rows.
+        offset: Added to the scores.
+        groups: Codes from 0 to n - 1 of the rows that resampling must keep together.
+        validation: Held-out data, which a transform treats as it treats `X` and `y`.
+        line_search: In a boosting round, the true loss, on which a learner with leaves can refit them.
+    """
+
+    X: Array
+    y: PyTree
+    weights: Array
+    curvature: Array | None = None
+    offset: Array | None = None
+    groups: Array | None = None
+    validation: "Data | None" = None
+    line_search: LineSearch | None = None
+
+    def map_features(self, fn: Callable[[Array], Array]) -> "Data":
+        """Apply `fn` to the training and the validation features."""
+        return self.replace(X=fn(self.X), validation=self.validation and self.validation.map_features(fn))
+
+    def weights_with_curvature(self) -> Array:
+        """Each row's say in the loss. The total is still that of `weights`."""
+        if self.curvature is None:
+            return self.weights
+        return self.weights * divide(self.curvature, weighted_mean_or_zero(self.curvature, self.weights))

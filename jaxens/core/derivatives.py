@@ -1,0 +1,33 @@
+"""Gradient and curvature of any loss, by autodiff."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxens.core.pytree import PyTree
+
+RowLoss = Callable[[Array, PyTree], Array]
+
+
+def nudge(score: Array) -> Array:
+    """A few units in the last place of a score: enough to step off a kink."""
+    return lax.stop_gradient(4 * jnp.finfo(score.dtype).eps * jnp.abs(score) + 1e-30)
+
+
+def gradient(loss: RowLoss, score: Array, y: PyTree, *, smooth: bool) -> Array:
+    """One row's gradient.
+
+    Unless the loss is known to be smooth, it is the mean of the two sides. Exactly on a kink autodiff gives one side,
+    or for a formula with two cancelling kinks, such as a stable log loss at 0, a value that is simply wrong.
+    """
+    at = jax.grad(loss)
+    if smooth:
+        return at(score, y)
+    return (at(score + nudge(score), y) + at(score - nudge(score), y)) / 2
+
+
+def gradient_and_curvature(loss: RowLoss, score: Array, y: PyTree, *, smooth: bool) -> tuple[Array, Array]:
+    """The first and second derivative at one row's scalar score."""
+    return jax.jvp(lambda score: gradient(loss, score, y, smooth=smooth), (score,), (jnp.ones_like(score),))

@@ -1,0 +1,124 @@
+"""The learner protocol."""
+
+import abc
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxens.core.blocks import map_in_blocks
+from jaxens.core.data import Data
+from jaxens.core.loss import Loss
+from jaxens.core.pytree import PyTree, Recipe, count_bytes
+
+
+class Learner(Recipe, abc.ABC):
+    """A way to fit a model: an immutable pytree of settings, with pure methods.
+
+    A subclass writes `fit` and `predict`. Everything else is a short cut with a generic default.
+    """
+
+    @abc.abstractmethod
+    def fit(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> PyTree:
+        """The fitted parameters, a pytree of arrays."""
+
+    @abc.abstractmethod
+    def predict(self, params: PyTree, X: Array) -> Array:
+        """Predictions (means, probabilities, quantiles), each depending on its own row only."""
+
+    def prepare(self, data: Data) -> PyTree:
+        """Work on `X` and `weights`, such as binning, that an ensemble does once for all members. `y` is None."""
+        return None
+
+    @property
+    def honours_offset(self) -> bool:
+        """Whether `fit` uses `data.offset`. If not, a fit with an offset is refused."""
+        return False
+
+    @property
+    def honours_curvature(self) -> bool:
+        """Whether `fit` uses `data.curvature`. If not, boosting multiplies it into the weights."""
+        return False
+
+    @property
+    def refits_leaves(self) -> bool:
+        """Whether `fit` uses `data.line_search`. If not, boosting searches for one factor on all predictions."""
+        return False
+
+    @property
+    def allows_shifts(self) -> bool:
+        """Whether moving the origin of a column or of the target changes nothing but the origin."""
+        return False
+
+    def warn_about(self, weights: Array, loss: Loss) -> None:
+        """Warn if these weights defeat the learner's settings. Called only when their values are known."""
+
+    def review(self, params: PyTree, data: Data, loss: Loss) -> None:
+        """Warn or raise if the fit went wrong. Called only when the values are known."""
+
+    def fit_predict(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> tuple[PyTree, Array]:
+        """`fit`, and the predictions on all of `data.X`."""
+        params = self.fit(key, prepared, data, loss)
+        return params, self.predict(params, data.X)
+
+    def predict_scores(self, params: PyTree, X: Array, loss: Loss) -> Array:
+        """Predictions on the scale of the loss's scores."""
+        return loss.link(self.predict(params, X))
+
+    def predict_each(self, stacked_params: PyTree, X: Array) -> Array:
+        """`predict` for each of a stack of parameters: shape (members, rows, ...)."""
+        return map_in_blocks(lambda params: self.predict(params, X), stacked_params, 8 * count_bytes(X))
+
+    def select_columns(self, prepared: PyTree, columns: Array, narrowed: Data) -> PyTree:
+        """What `prepare` gives for `narrowed`, the data with only the given columns."""
+        return prepare(self, narrowed)
+
+    def unwrap(self, params: PyTree, X: Array) -> tuple["Learner", PyTree, Array]:
+        """The learner that does the predicting, with its parameters and features, past any that only resample."""
+        return self, params, X
+
+    def row_weights(self, key: Array, data: Data, loss: Loss) -> Array:
+        """The weights that a fit with this key ends up giving the rows. Those with 0 are out of bag."""
+        return data.weights
+
+    @property
+    def n_steps(self) -> int:
+        """A fit is `init`, then `steps` over 0 to `n_steps - 1` in order and in chunks of any size, then `finish`."""
+        return 1
+
+    @property
+    def steps_are_independent(self) -> bool:
+        """Whether `steps` leaves the state as it is, so that chunks may run side by side."""
+        return False
+
+    def init(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> PyTree:
+        """The state before the first step."""
+        return key
+
+    def steps(self, state: PyTree, indices: Array, prepared: PyTree, data: Data, loss: Loss) -> tuple[PyTree, PyTree]:
+        """The next state and a stack of pieces, one an index. Indices from `n_steps` on must not change the state."""
+        return state, jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], self.fit(state, prepared, data, loss))
+
+    def finish(self, state: PyTree, pieces: PyTree, data: Data, loss: Loss) -> PyTree:
+        """The parameters, from the last state and the stack of all pieces."""
+        return jax.tree.map(lambda leaf: leaf[0], pieces)
+
+
+def prepare(learner: Learner, data: Data) -> PyTree:
+    """Call `learner.prepare` with the targets hidden, so that no fold can learn from another's."""
+    return learner.prepare(Data(data.X, None, data.weights, groups=data.groups))
+
+
+def fit_in_steps(learner: Learner, key: Array, prepared: PyTree, data: Data, loss: Loss) -> PyTree:
+    """`fit` for a learner that is written as `init`, `steps` and `finish`."""
+    state = learner.init(key, prepared, data, loss)
+    indices = jnp.arange(learner.n_steps, dtype="int32")
+    return learner.finish(*learner.steps(state, indices, prepared, data, loss), data, loss)
+
+
+def checked_learner(learner: Any) -> Learner:
+    if isinstance(learner, Learner):
+        return learner
+    hint = f"; call it, as in {learner.__name__}()" if hasattr(learner, "__name__") else ""
+    raise TypeError(f"learner must be a jaxens learner such as tree(), got {type(learner).__name__}{hint}")

@@ -1,0 +1,86 @@
+"""How far a boosting round steps: Newton's step where the true loss confirms it, else a search."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxens.core.arrays import divide
+from jaxens.core.groups import GroupSum, Row, sum_over_all, sum_over_segments
+from jaxens.core.loss import Loss
+from jaxens.core.minimize import descend
+from jaxens.core.pytree import PyTree, Struct
+from jaxens.core.sums import segment_totals, total, weighted
+
+_SUFFICIENT_DECREASE = 0.1
+
+
+class OneScore(Struct):
+    """A loss as a function of score number `index` alone. Its target is the pair (y, all the scores)."""
+
+    whole: Loss
+    index: Array
+
+    def __call__(self, score: Array, target: tuple[PyTree, Array]) -> Array:
+        y, scores = target
+        return self.whole(self.substitute(scores, score), y)
+
+    def substitute(self, scores: Array, score: Array) -> Array:
+        if not self.whole.score_shape:
+            return score
+        is_index = jnp.arange(self.whole.n_scores) == self.index
+        return jnp.where(jnp.broadcast_to(is_index, scores.shape), score[..., None], scores)
+
+    def select(self, scores: Array) -> Array:
+        return scores[..., self.index] if self.whole.score_shape else scores
+
+
+class LineSearch(Struct):
+    """The true loss around the current scores.
+
+    Attributes:
+        loss: The loss along the score being boosted.
+        rows: Its targets, with the current score as the offset.
+        gradient: Each row's first derivative.
+        curvature: Each row's second derivative, made positive.
+        flat: The true curvature is useless, and `curvature` is only a stand-in.
+        rate: The share of the step that will be taken.
+    """
+
+    loss: OneScore
+    rows: Row
+    gradient: Array
+    curvature: Array
+    flat: Array
+    rate: Array
+
+    def leaf_steps(self, weights: Array, leaf: Array, n_leaves: int, l2: Array) -> Array:
+        """One step for each leaf."""
+        terms = jnp.stack([self.gradient, self.curvature, jnp.ones_like(weights)], 1)
+        gradient, curvature, weight = segment_totals(weighted(terms, weights), leaf, n_leaves).T
+        newton = divide(-gradient, curvature + l2 * divide(total(curvature), total(weight)))
+        group_sum = sum_over_segments(self.rows, weights, leaf, n_leaves)
+        return self._confirm(group_sum, newton, gradient, shrink=divide(weight, weight + l2))
+
+    def multiplier(self, weights: Array, direction: Array, *, is_newton_step: bool) -> Array:
+        """The factor on a whole learner's predictions."""
+        gradient = total(weighted(self.gradient * direction, weights))[None]
+        curvature = total(weighted(self.curvature * direction**2, weights))[None]
+        newton = jnp.ones_like(gradient) if is_newton_step else divide(-gradient, curvature)
+        group_sum = sum_over_all(self.rows._replace(slope=direction), weights)
+        return self._confirm(group_sum, newton, gradient, shrink=jnp.ones_like(gradient))[0]
+
+    def _confirm(self, group_sum: GroupSum, newton: Array, gradient: Array, shrink: Array) -> Array:
+        if self.loss.whole.quadratic:
+            return newton
+
+        def change(step: Array, row: Row) -> Array:
+            before = self.loss(row.score(jnp.zeros_like(step)), row.y)
+            return jnp.stack([self.loss(row.score(step), row.y) - before, jnp.abs(before)])
+
+        step = jnp.minimum(self.rate, 1) * newton
+        rise, size = group_sum(change, step).T
+        rounding = 16 * jnp.finfo(size.dtype).eps * size
+        confirmed = ~self.flat & (rise <= _SUFFICIENT_DECREASE * gradient * step + rounding)
+        wanted = ~confirmed & (gradient != 0)
+        found = shrink * descend(self.loss, group_sum, -gradient, wanted)
+        # A failed Newton step went too far, so it still bounds the search, which may find no minimum at all.
+        return jnp.where(wanted & (self.flat | (jnp.abs(found) < jnp.abs(newton))), found, newton)

@@ -1,0 +1,134 @@
+"""The loss protocol."""
+
+import abc
+import math
+from typing import ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxens.core.arrays import per_row
+from jaxens.core.groups import GroupSum, exact_group_means, group_weights
+from jaxens.core.minimize import minimize
+from jaxens.core.pytree import PyTree, Recipe
+from jaxens.core.sums import weighted_mean
+
+
+class Loss(Recipe, abc.ABC):
+    """A task: what one row's score costs, and what a score means. Only `__call__` is required.
+
+    Attributes:
+        min_leaf_weight: The default for trees under this loss.
+        translation_invariant: Adding a constant to `y` only moves the predictions, as `translate` does.
+        smooth: There are no kinks, so one evaluation of the gradient is enough.
+        quadratic: A Newton step is exact, so boosting need not check it.
+        separable: The loss is a sum of one term for each score.
+        keeps_integer_targets: An integer or boolean `y` reaches the loss as it is, not as floats.
+        domain: The targets that `admits` accepts, in words.
+    """
+
+    min_leaf_weight: ClassVar[float] = 1.0
+    translation_invariant: ClassVar[bool] = False
+    smooth: ClassVar[bool] = False
+    quadratic: ClassVar[bool] = False
+    separable: ClassVar[bool] = False
+    keeps_integer_targets: ClassVar[bool] = False
+    domain: ClassVar[str] = "finite"
+
+    @abc.abstractmethod
+    def __call__(self, score: Array, y: PyTree) -> Array:
+        """One row's loss, a scalar."""
+
+    @property
+    def score_shape(self) -> tuple[int, ...]:
+        """The shape of one row's score and prediction: `()` or `(n_scores,)`."""
+        return ()
+
+    @property
+    def n_scores(self) -> int:
+        return math.prod(self.score_shape)
+
+    def for_targets(self, y: PyTree) -> Self:
+        """This loss, with whatever the shape of `y` decides. Raises if it cannot take that shape."""
+        if not hasattr(y, "shape") or y.ndim != 1:
+            raise ValueError(f"y must have shape (n,) under {self}, got {jax.tree.map(jnp.shape, y)}")
+        return self
+
+    def admits(self, y: Array) -> Array:
+        """Whether each finite target is in the loss's domain. `y` may be a NumPy array."""
+        return y == y
+
+    def inverse_link(self, scores: Array) -> Array:
+        """Scores to predictions, for any leading axes."""
+        return scores
+
+    def link(self, predictions: Array) -> Array:
+        """Predictions to finite scores, for any leading axes."""
+        return predictions
+
+    def pool(self, predictions: Array, weights: Array) -> Array:
+        """Combine predictions along their first axis."""
+        return weighted_mean(predictions, weights)
+
+    def translate(self, predictions: Array, shift: Array) -> Array:
+        """Predictions or scores for targets moved by `shift`. Both may be NumPy arrays."""
+        return predictions + shift[(None,) * (predictions.ndim - shift.ndim)]
+
+    def mean(self, scores: Array, y: PyTree, weights: Array) -> Array:
+        """The weighted mean loss of many rows."""
+        return weighted_mean(jax.vmap(self)(scores, y), weights)
+
+    def statistic(self, y: PyTree) -> Array | None:
+        """The function of one target whose weighted mean is the best constant prediction, if there is one."""
+        return None
+
+    def closed_form(self, group_sum: GroupSum, y: PyTree, has_offset: bool) -> Array | None:
+        """Each group's best constant prediction, or None if it takes a search. `y` is any one target."""
+        if has_offset or self.statistic(y) is None:
+            return None
+        means = exact_group_means(group_sum, lambda row: jnp.asarray(self.statistic(row.y)))
+        return means.reshape(-1, *self.score_shape)
+
+
+class ClassificationLoss(Loss):
+    """A loss whose `y` holds class codes from 0 to `n_labels - 1`."""
+
+    @property
+    @abc.abstractmethod
+    def n_labels(self) -> int | None:
+        """The number of classes, or None until they have been counted."""
+
+    @abc.abstractmethod
+    def decide(self, predictions: Array) -> Array:
+        """The predicted class codes. A tie goes to the lowest."""
+
+    @abc.abstractmethod
+    def vote(self, predictions: Array) -> Array:
+        """Predictions that put everything on the decided class."""
+
+
+def best_constants(
+    loss: Loss, group_sum: GroupSum, y: PyTree, has_offset: bool, *, as_scores: bool, differentiable: bool = True
+) -> Array:
+    """Each group's minimiser of the loss, as a prediction or a score. `y` holds all the rows' targets."""
+    predictions = loss.closed_form(group_sum, jax.tree.map(lambda leaf: leaf[0], y), has_offset)
+    if predictions is not None:
+        return loss.link(predictions) if as_scores else predictions
+    start = _search_start(loss, group_sum, y)
+    scores = minimize(loss, group_sum, start, separable=loss.separable, differentiable=differentiable)
+    return scores if as_scores else loss.inverse_link(scores)
+
+
+def _search_start(loss: Loss, group_sum: GroupSum, y: PyTree) -> Array:
+    """0, or the mean target where that is better: far from the data a bounded loss has no slope to follow."""
+    zero = jnp.zeros(jax.eval_shape(lambda: group_weights(group_sum)).shape + loss.score_shape)
+    if not isinstance(y, jax.Array) or y.shape[1:] != loss.score_shape:
+        return zero
+    mean = exact_group_means(group_sum, lambda row: row.y).reshape(zero.shape)
+
+    def both_losses(mean: Array, row: PyTree) -> Array:
+        return jnp.stack([loss(row.score(mean), row.y), loss(row.score(jnp.zeros_like(mean)), row.y)])
+
+    at_mean, at_zero = group_sum(both_losses, mean).T
+    return jnp.where(per_row((at_mean < at_zero) | jnp.isnan(at_zero), mean), mean, 0)

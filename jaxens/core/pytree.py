@@ -1,0 +1,90 @@
+"""The immutable pytree base of learners, losses, data and fitted parameters."""
+
+import dataclasses
+import re
+from collections.abc import Iterable
+from typing import Any, Self, dataclass_transform
+
+import jax
+import numpy as np
+
+PyTree = Any
+
+
+def static(*, default: Any = dataclasses.MISSING) -> Any:
+    """Declare a field that belongs to the compiled program. It must be hashable; changing it recompiles."""
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+def _fields(struct: Any) -> tuple[dataclasses.Field[Any], ...]:
+    return dataclasses.fields(struct)
+
+
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static,))
+class Struct:
+    """Subclasses are frozen dataclasses and pytrees, whose fields are children unless marked `static()`."""
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
+        children = tuple(field.name for field in _fields(cls) if not field.metadata.get("static"))
+        statics = tuple(field.name for field in _fields(cls) if field.metadata.get("static"))
+
+        def flatten(node: Struct) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+            keyed = [(jax.tree_util.GetAttrKey(name), getattr(node, name)) for name in children]
+            return keyed, tuple(getattr(node, name) for name in statics)
+
+        def unflatten(static_values: tuple[Any, ...], child_values: Iterable[Any]) -> Struct:
+            node = object.__new__(cls)
+            node.__dict__.update(zip(statics + children, (*static_values, *child_values), strict=True))
+            return node
+
+        # Under `register_dataclass`, JAX 0.10 can run one class's compiled code for a look-alike class.
+        jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with the given fields changed."""
+        return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({_arguments(self)})"
+
+
+class Recipe(Struct):
+    """A struct of settings, which prints as the call to the lower-case factory that makes it."""
+
+    def __repr__(self) -> str:
+        name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(self).__name__).lower()
+        return f"{name}({_arguments(self)})"
+
+
+def is_traced(tree: PyTree) -> bool:
+    """Whether any leaf's value is unknown, as under `jit`, `vmap` or `grad`."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def count_bytes(tree: PyTree) -> int:
+    """The size of a pytree of arrays or of their shapes."""
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype"))
+
+
+def describe(value: Any) -> str:
+    """A short text: functions by name, small arrays by value, large or traced ones by shape."""
+    if isinstance(value, Struct):
+        return repr(value)
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    if isinstance(value, jax.Array | np.ndarray):
+        if is_traced(value) or value.ndim > 1 or value.size > 9 or value.dtype.kind not in "biuf":
+            return f"{value.dtype}{list(value.shape)}"
+        numbers = ", ".join(map(describe, np.ravel(value).tolist()))
+        return f"[{numbers}]" if value.ndim else numbers
+    return getattr(value, "__name__", None) or repr(value)
+
+
+def _arguments(struct: Struct) -> str:
+    shown = []
+    for field in _fields(struct):
+        text = describe(getattr(struct, field.name))
+        if text not in ("None", describe(field.default)):
+            shown.append(text if field.name == "learner" else f"{field.name}={text}")
+    return ", ".join(shown)

@@ -1,0 +1,24 @@
+"""Dropping unused capacity from fitted parameters, which is possible only outside a trace."""
+
+import abc
+from typing import Self
+
+import jax
+
+from jaxens.core.pytree import PyTree, Struct
+
+
+class Trimmable(Struct, abc.ABC):
+    """Parameters sized for the worst case. Padding their arrays with zeros must not change what they predict."""
+
+    @abc.abstractmethod
+    def trimmed(self) -> Self:
+        """The same parameters in less space. The leaves are NumPy arrays, with any leading axes."""
+
+
+def trim(params: PyTree) -> PyTree:
+    return jax.tree.map(
+        lambda node: node.trimmed() if isinstance(node, Trimmable) else node,
+        params,
+        is_leaf=lambda node: isinstance(node, Trimmable),
+    )

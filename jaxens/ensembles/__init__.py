@@ -1,0 +1,1 @@
+"""Transforms from learners to a learner. They know learners only through the protocol."""

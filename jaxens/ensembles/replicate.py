@@ -1,0 +1,138 @@
+"""Many independent fits of one learner, combined."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxens.core import settings
+from jaxens.core.arrays import per_row
+from jaxens.core.blocks import map_in_blocks, map_row_blocks
+from jaxens.core.data import Data
+from jaxens.core.learner import Learner, checked_learner, fit_in_steps
+from jaxens.core.loss import ClassificationLoss, Loss
+from jaxens.core.pytree import PyTree, Struct, count_bytes, static
+from jaxens.core.sums import weighted_mean
+from jaxens.ensembles.resample import bootstrap
+from jaxens.ensembles.wrapper import Wrapper
+
+
+class FittedMembers(Struct):
+    """Independently fitted members.
+
+    Attributes:
+        members: Their parameters, stacked on a leading axis.
+        member_weights: 1 for each member, or 0 if it drew no rows.
+        in_bag: (members, ceil(rows / 8)), the rows that each member saw, as by `packbits`.
+    """
+
+    members: PyTree
+    member_weights: Array
+    in_bag: Array
+    loss: Loss
+    n_rows: int = static()
+
+
+class Replicate(Wrapper):
+    n_members: int = static()
+    combine: str = static(default="mean")
+
+    @property
+    def n_steps(self) -> int:
+        return self.n_members
+
+    @property
+    def steps_are_independent(self) -> bool:
+        return True
+
+    def fit(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> FittedMembers:
+        return fit_in_steps(self, key, prepared, data, loss)
+
+    def init(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> Array:
+        if self.combine == "vote" and not isinstance(loss, ClassificationLoss):
+            raise ValueError(f'combine="vote" needs a classification loss, but the members are fitted under {loss}')
+        return key
+
+    def steps(self, state: Array, indices: Array, prepared: PyTree, data: Data, loss: Loss) -> tuple[Array, PyTree]:
+        def fit_member(index: Array) -> tuple[PyTree, Array]:
+            key = jax.random.fold_in(state, index)
+            return self.learner.fit(key, prepared, data, loss), jnp.packbits(
+                self.learner.row_weights(key, data, loss) > 0
+            )
+
+        working_bytes = count_bytes(prepared) + 64 * len(data.X) * (2 + loss.n_scores) + 2**24
+        return state, map_in_blocks(fit_member, indices, working_bytes)
+
+    def finish(self, state: Array, pieces: PyTree, data: Data, loss: Loss) -> FittedMembers:
+        members, in_bag = pieces
+        return FittedMembers(members, in_bag.any(1).astype(float), in_bag, loss, len(data.X))
+
+    def row_weights(self, key: Array, data: Data, loss: Loss) -> Array:
+        def add_member(index: Array, sums: Array) -> Array:
+            return sums + self.learner.row_weights(jax.random.fold_in(key, index), data, loss)
+
+        return jax.lax.fori_loop(0, self.n_members, add_member, jnp.zeros_like(data.weights)) / self.n_members
+
+    def predict(self, params: FittedMembers, X: Array) -> Array:
+        def predict_block(X: Array) -> Array:
+            return self._combined(self._ballots(params, X), params.member_weights, params.loss)
+
+        return map_row_blocks(predict_block, X, self.n_members * params.loss.n_scores)
+
+    def predict_members(self, params: FittedMembers, X: Array) -> Array:
+        return self.learner.predict_each(params.members, X)
+
+    def predict_out_of_bag(self, params: FittedMembers, X: Array) -> tuple[Array, Array]:
+        """Each training row's prediction by the members that did not see it, and whether there are any."""
+        if len(X) != params.n_rows:
+            raise ValueError(f"X must be the {params.n_rows} training rows, in their order, but has {len(X)} rows")
+
+        def predict_block(block: tuple[Array, Array]) -> tuple[Array, Array]:
+            X, row = block
+            in_bag = (params.in_bag[:, row // 8] >> (7 - row % 8).astype(jnp.uint8)[None]) & 1
+            weights = params.member_weights[:, None] * (1 - in_bag)
+            has_votes = weights.any(0)
+            combine = jax.vmap(lambda ballots, weights: self._combined(ballots, weights, params.loss), 1)
+            return combine(self._ballots(params, X), jnp.where(has_votes[None], weights, 1)), has_votes
+
+        rows = (X, jnp.arange(len(X)))
+        predictions, has_votes = map_row_blocks(predict_block, rows, self.n_members * params.loss.n_scores)
+        return jnp.where(per_row(has_votes, predictions), predictions, jnp.nan), has_votes
+
+    def _ballots(self, params: FittedMembers, X: Array) -> Array:
+        """What is averaged: each member's predictions, scores or votes."""
+        loss = params.loss
+        if self.combine == "scores":
+            scores = lambda member: self.learner.predict_scores(member, X, loss)  # noqa: E731
+            return map_in_blocks(scores, params.members, 8 * count_bytes(X))
+        predictions = self.predict_members(params, X)
+        return (
+            loss.vote(predictions) if self.combine == "vote" and isinstance(loss, ClassificationLoss) else predictions
+        )
+
+    def _combined(self, ballots: Array, weights: Array, loss: Loss) -> Array:
+        if self.combine == "scores":
+            return loss.inverse_link(weighted_mean(ballots, weights))
+        return loss.pool(ballots, weights)
+
+
+def replicate(learner: Learner, *, n_members: int = 100, combine: str = "mean") -> Learner:
+    """Fit `learner` under `n_members` different keys, and combine the fits.
+
+    Args:
+        learner: A learner that uses its key; otherwise all members are the same.
+        n_members: The number of fits.
+        combine: `"mean"` pools predictions, `"scores"` averages before the inverse link, and `"vote"` gives each
+            class's share of the members' decisions.
+    """
+    combine = settings.choice("combine", combine, ("mean", "scores", "vote"))
+    return Replicate(checked_learner(learner), settings.count("n_members", n_members), combine)
+
+
+def bagging(learner: Learner, *, n_members: int = 100, combine: str = "mean") -> Learner:
+    """Fit `learner` to `n_members` bootstrap samples: `replicate(bootstrap(learner))`.
+
+    Example:
+        >>> je.bagging(je.stump(), n_members=10)
+        replicate(bootstrap(tree(max_depth=1)), n_members=10)
+    """
+    return replicate(bootstrap(learner), n_members=n_members, combine=combine)

@@ -1,0 +1,52 @@
+"""Fitting to a random subset of the columns."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxens.core import settings
+from jaxens.core.data import Data
+from jaxens.core.learner import Learner, checked_learner
+from jaxens.core.loss import Loss
+from jaxens.core.pytree import PyTree, Struct, static
+from jaxens.core.settings import FeatureCount
+from jaxens.ensembles.wrapper import RandomView
+
+
+class FittedSubspace(Struct):
+    """The chosen columns, ascending, and the parameters fitted to them."""
+
+    columns: Array
+    params: PyTree
+
+
+class Subspace(RandomView):
+    max_features: FeatureCount | None = static()
+
+    def view(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> tuple[PyTree, Data]:
+        columns = self._columns(key, data)
+        narrowed = data.map_features(lambda X: X[:, columns])
+        return None if prepared is None else self.learner.select_columns(prepared, columns, narrowed), narrowed
+
+    def wrap(self, key: Array, params: PyTree, data: Data) -> FittedSubspace:
+        return FittedSubspace(self._columns(key, data), params)
+
+    def predict(self, params: FittedSubspace, X: Array) -> Array:
+        return self.learner.predict(params.params, X[:, params.columns])
+
+    def predict_scores(self, params: FittedSubspace, X: Array, loss: Loss) -> Array:
+        return self.learner.predict_scores(params.params, X[:, params.columns], loss)
+
+    def unwrap(self, params: FittedSubspace, X: Array) -> tuple[Learner, PyTree, Array]:
+        return self.learner.unwrap(params.params, X[:, params.columns])
+
+    def _columns(self, key: Array, data: Data) -> Array:
+        n_features = data.X.shape[1]
+        return jnp.sort(
+            jax.random.permutation(key, n_features)[: settings.features_drawn(self.max_features, n_features)]
+        )
+
+
+def subspace(learner: Learner, *, max_features: FeatureCount | None = 0.5) -> Learner:
+    """Fit `learner` to some of the columns, drawn once: a count, a fraction, `"sqrt"` or `"third"`."""
+    return Subspace(checked_learner(learner), settings.feature_count(max_features))

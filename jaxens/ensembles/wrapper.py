@@ -1,0 +1,88 @@
+"""Bases for transforms of one learner."""
+
+import abc
+
+import jax
+from jax import Array
+
+from jaxens.core.data import Data
+from jaxens.core.learner import Learner
+from jaxens.core.loss import Loss
+from jaxens.core.pytree import PyTree
+
+
+class Wrapper(Learner):
+    """Shares the inner learner's preparation, and can do what it can."""
+
+    learner: Learner
+
+    def prepare(self, data: Data) -> PyTree:
+        return self.learner.prepare(data)
+
+    def select_columns(self, prepared: PyTree, columns: Array, narrowed: Data) -> PyTree:
+        return self.learner.select_columns(prepared, columns, narrowed)
+
+    def warn_about(self, weights: Array, loss: Loss) -> None:
+        self.learner.warn_about(weights, loss)
+
+    @property
+    def honours_offset(self) -> bool:
+        return self.learner.honours_offset
+
+    @property
+    def honours_curvature(self) -> bool:
+        return self.learner.honours_curvature
+
+    @property
+    def refits_leaves(self) -> bool:
+        return self.learner.refits_leaves
+
+    @property
+    def allows_shifts(self) -> bool:
+        return self.learner.allows_shifts
+
+
+class RandomView(Wrapper):
+    """Fits the inner learner once, to a random view of the data, and forwards every short cut."""
+
+    @abc.abstractmethod
+    def view(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> tuple[PyTree, Data]:
+        """The preparation and data that the inner learner sees."""
+
+    def wrap(self, key: Array, params: PyTree, data: Data) -> PyTree:
+        """This learner's parameters, from the inner learner's."""
+        return params
+
+    def fit(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> PyTree:
+        own, inner = jax.random.split(key)
+        return self.wrap(own, self.learner.fit(inner, *self.view(own, prepared, data, loss), loss), data)
+
+    def fit_predict(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> tuple[PyTree, Array]:
+        own, inner = jax.random.split(key)
+        params, predictions = self.learner.fit_predict(inner, *self.view(own, prepared, data, loss), loss)
+        return self.wrap(own, params, data), predictions
+
+    def row_weights(self, key: Array, data: Data, loss: Loss) -> Array:
+        own, inner = jax.random.split(key)
+        return self.learner.row_weights(inner, self.view(own, None, data, loss)[1], loss)
+
+    @property
+    def n_steps(self) -> int:
+        return self.learner.n_steps
+
+    @property
+    def steps_are_independent(self) -> bool:
+        return self.learner.steps_are_independent
+
+    def init(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> PyTree:
+        own, inner = jax.random.split(key)
+        return own, self.learner.init(inner, *self.view(own, prepared, data, loss), loss)
+
+    def steps(self, state: PyTree, indices: Array, prepared: PyTree, data: Data, loss: Loss) -> tuple[PyTree, PyTree]:
+        own, inner = state
+        inner, pieces = self.learner.steps(inner, indices, *self.view(own, prepared, data, loss), loss)
+        return (own, inner), pieces
+
+    def finish(self, state: PyTree, pieces: PyTree, data: Data, loss: Loss) -> PyTree:
+        own, inner = state
+        return self.wrap(own, self.learner.finish(inner, pieces, data, loss), data)

@@ -1,0 +1,22 @@
+"""The learner that ignores the features."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxens.core.data import Data
+from jaxens.core.learner import Learner
+from jaxens.core.loss import Loss
+from jaxens.learners.leaves import LeafLearner, fit_leaves
+
+
+class Constant(LeafLearner):
+    def fit(self, key: Array, prepared: None, data: Data, loss: Loss) -> Array:
+        return fit_leaves(data, loss, jnp.zeros(len(data.X), jnp.int32), 1, jnp.zeros(()))[0][0]
+
+    def predict(self, params: Array, X: Array) -> Array:
+        return jnp.broadcast_to(params, (len(X), *params.shape))
+
+
+def constant() -> Learner:
+    """The one prediction that minimises the loss: the mean, the class frequencies, the quantiles."""
+    return Constant()

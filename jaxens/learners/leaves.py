@@ -1,0 +1,49 @@
+"""The values of leaves, for any learner that divides rows among them."""
+
+import jax.numpy as jnp
+from jax import Array, vmap
+
+from jaxens.core.arrays import per_row
+from jaxens.core.data import Data
+from jaxens.core.groups import Row, group_weights, sum_over_segments
+from jaxens.core.learner import Learner
+from jaxens.core.loss import Loss, best_constants
+
+
+class LeafLearner(Learner):
+    """A learner whose predictions come from `fit_leaves`."""
+
+    @property
+    def honours_offset(self) -> bool:
+        return True
+
+    @property
+    def honours_curvature(self) -> bool:
+        return True
+
+    @property
+    def refits_leaves(self) -> bool:
+        return True
+
+    @property
+    def allows_shifts(self) -> bool:
+        return True
+
+
+def fit_leaves(data: Data, loss: Loss, leaf: Array, n_leaves: int, l2: Array) -> tuple[Array, Array]:
+    """Each leaf's prediction and weight.
+
+    In a boosting round the prediction is a step, which `l2` shrinks towards 0. Otherwise it minimises the loss of the
+    leaf's rows, and `l2` pools it with that much weight of the whole tree's prediction.
+    """
+    rows = Row(data.y, data.offset)
+    weights = group_weights(sum_over_segments(rows, data.weights, leaf, n_leaves))
+    if data.line_search is not None:
+        return data.line_search.leaf_steps(data.weights, leaf, n_leaves, l2), weights
+    group_sum = sum_over_segments(rows, data.weights_with_curvature(), leaf, n_leaves)
+    values = best_constants(loss, group_sum, data.y, data.offset is not None, as_scores=False)
+    whole = jnp.broadcast_to(loss.pool(values, jnp.where(weights.max() > 0, weights, 1)), values.shape)
+    shares = jnp.stack([weights, jnp.where(weights > 0, l2, 1)])
+    shrunk = vmap(loss.pool, 1)(jnp.stack([values, whole]), shares)
+    # Pooling with nothing would still round, and a pure leaf should predict its target exactly.
+    return jnp.where(per_row((l2 == 0) & (weights > 0), values), values, shrunk), weights

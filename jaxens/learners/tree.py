@@ -1,0 +1,162 @@
+"""Decision trees."""
+
+import warnings
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxens.core import settings
+from jaxens.core.arrays import take
+from jaxens.core.data import Data
+from jaxens.core.groups import Row
+from jaxens.core.learner import Learner
+from jaxens.core.loss import Loss
+from jaxens.core.pytree import static
+from jaxens.core.settings import FeatureCount, Number
+from jaxens.core.sums import weighted_mean_or_zero
+from jaxens.learners.leaves import LeafLearner, fit_leaves
+from jaxens.trees.binning import Bins, bin_features
+from jaxens.trees.grow import grow
+from jaxens.trees.problem import MAX_ROWS, Problem, has_fixed_targets
+from jaxens.trees.table import FittedTree
+from jaxens.trees.traverse import find_leaves, prefers_selection, select_leaves
+
+_MAX_FEATURES = 2**20
+
+
+class Tree(LeafLearner):
+    max_depth: int | None = static(default=None)
+    max_leaves: int | None = static(default=None)
+    min_leaf_weight: Array | None = None
+    max_features: FeatureCount | None = static(default=None)
+    l2: Array | float = 0.0
+    n_bins: int = static(default=255)
+    random_thresholds: bool = static(default=False)
+
+    def prepare(self, data: Data) -> Bins:
+        if data.X.ndim != 2:
+            raise ValueError(f"a tree needs X of shape (rows, columns), got {data.X.shape}")
+        if data.X.shape[0] > MAX_ROWS or data.X.shape[1] > _MAX_FEATURES:
+            raise ValueError(
+                f"a tree takes at most {MAX_ROWS:,} rows and {_MAX_FEATURES:,} columns, got {data.X.shape}"
+            )
+        return bin_features(data.X, data.weights, self.n_bins)
+
+    def select_columns(self, prepared: Bins, columns: Array, narrowed: Data) -> Bins:
+        return prepared.select(columns)
+
+    def warn_about(self, weights: Array, loss: Loss) -> None:
+        least, whole = float(self._min_leaf_weight(loss)), float(weights.sum())
+        if whole < 2 * least * (1 - 1e-6) and np.count_nonzero(weights) >= max(2, 2 * least):
+            warnings.warn(
+                f"no tree can split: the weights add up to {whole:.3g}, and each leaf needs min_leaf_weight={least:g}. "
+                "Weights count as rows, so scale them to a mean of 1, or lower min_leaf_weight.",
+                stacklevel=3,
+            )
+
+    def fit(self, key: Array, prepared: Bins, data: Data, loss: Loss) -> FittedTree:
+        return self._fit(key, prepared, data, loss)[0]
+
+    def fit_predict(self, key: Array, prepared: Bins, data: Data, loss: Loss) -> tuple[FittedTree, Array]:
+        fitted, leaf = self._fit(key, prepared, data, loss)
+        if fitted.nodes.heap_depth is None:
+            # The work queue never visits rows of weight 0.
+            leaf = lax.cond(data.weights.min() > 0, lambda: leaf, lambda: find_leaves(fitted.nodes, data.X))
+        return fitted, take(fitted.leaf_values, leaf)
+
+    def predict(self, params: FittedTree, X: Array) -> Array:
+        return take(params.leaf_values, find_leaves(params.nodes, X))
+
+    def predict_each(self, stacked_params: FittedTree, X: Array) -> Array:
+        if not prefers_selection(stacked_params.nodes):
+            return super().predict_each(stacked_params, X)
+        columns = X.T
+        return lax.map(lambda tree: take(tree.leaf_values, select_leaves(tree.nodes, columns)), stacked_params)
+
+    def _min_leaf_weight(self, loss: Loss) -> Array | float:
+        return loss.min_leaf_weight if self.min_leaf_weight is None else self.min_leaf_weight
+
+    def _fit(self, key: Array, bins: Bins, data: Data, loss: Loss) -> tuple[FittedTree, Array]:
+        problem = self.problem(key, bins, data, loss)
+        nodes, leaf = grow(problem)
+        n_leaves = (len(nodes.left) + 1) // 2
+        return FittedTree(nodes, *fit_leaves(data, loss, leaf, n_leaves, jnp.asarray(self.l2))), leaf
+
+    def problem(self, key: Array, bins: Bins, data: Data, loss: Loss) -> Problem:
+        rows, l2 = Row(data.y, data.offset), jnp.asarray(self.l2, float)
+        if data.curvature is not None:
+            l2 *= weighted_mean_or_zero(data.curvature, data.weights)
+        task = loss if data.line_search is None else data.line_search.loss.whole
+        problem = Problem(
+            bins=bins,
+            rows=rows,
+            weights=data.weights,
+            curvature=data.curvature,
+            loss=loss,
+            seed=jax.random.bits(key, (), jnp.uint32),
+            min_leaf_weight=jnp.asarray(self._min_leaf_weight(task), float),
+            l2=l2,
+            prior=jnp.zeros(loss.n_scores),
+            max_depth=self.max_depth,
+            max_leaves=self.max_leaves,
+            n_drawn=settings.features_drawn(self.max_features, bins.n_features),
+            random_thresholds=self.random_thresholds,
+        )
+        if data.line_search is None and has_fixed_targets(loss, rows):
+            targets = jax.vmap(partial(problem.target, None))(rows)
+            return problem.replace(prior=weighted_mean_or_zero(targets, data.weights_with_curvature()))
+        return problem
+
+
+def tree(
+    *,
+    max_depth: int | None = None,
+    max_leaves: int | None = None,
+    min_leaf_weight: Number | None = None,
+    max_features: FeatureCount | None = None,
+    l2: Number = 0.0,
+    n_bins: int = 255,
+    random_thresholds: bool = False,
+) -> Learner:
+    """A decision tree that splits on the loss's gradients. With no limits it grows until its leaves are pure.
+
+    NaN is a missing value, and each split learns its side. If a node saw none, NaN goes to the heavier child.
+
+    Args:
+        max_depth: The most splits from the root to a leaf.
+        max_leaves: The most leaves. The leaf that gains most is split first.
+        min_leaf_weight: The least total row weight in a leaf. By default 10 under `quantile` and `normal`, else 1.
+        max_features: The columns that compete for a split, drawn anew at each: a count, a fraction, `"sqrt"` or
+            `"third"`. If none of them can split the node, more are drawn.
+        l2: Shrinks each leaf as that many more rows would: rows at the overall prediction or, in boosting, at no step.
+        n_bins: The most bins for a column's values. Splits fall between bins.
+        random_thresholds: Try one random threshold for each column in place of all, as extra trees do.
+
+    Example:
+        >>> X, y = jnp.array([[0.0], [1.0], [2.0], [3.0]]), jnp.array([5.0, 5.0, 7.0, 9.0])
+        >>> je.fit(jax.random.key(0), je.tree(max_leaves=2), X, y)(X).tolist()
+        [5.0, 5.0, 8.0, 8.0]
+    """
+    return Tree(
+        max_depth=None if max_depth is None else settings.count("max_depth", max_depth),
+        max_leaves=None if max_leaves is None else settings.count("max_leaves", max_leaves, least=2),
+        min_leaf_weight=None if min_leaf_weight is None else settings.non_negative("min_leaf_weight", min_leaf_weight),
+        max_features=settings.feature_count(max_features),
+        l2=settings.non_negative("l2", l2),
+        n_bins=settings.count("n_bins", n_bins, least=2, most=2**16 - 1),
+        random_thresholds=bool(random_thresholds),
+    )
+
+
+def stump(
+    *,
+    min_leaf_weight: Number | None = None,
+    max_features: FeatureCount | None = None,
+    l2: Number = 0.0,
+    n_bins: int = 255,
+) -> Learner:
+    """A tree with one split. The settings are those of `tree`."""
+    return tree(max_depth=1, min_leaf_weight=min_leaf_weight, max_features=max_features, l2=l2, n_bins=n_bins)

@@ -1,0 +1,132 @@
+"""Losses of class labels."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxens.core import settings
+from jaxens.core.loss import ClassificationLoss, Loss
+from jaxens.core.pytree import static
+
+PROBABILITY_FLOOR = 1e-7
+
+
+class Binary(ClassificationLoss):
+    domain = "0 or 1"
+
+    @property
+    def n_labels(self) -> int:
+        return 2
+
+    def admits(self, y: Array) -> Array:
+        return (y == 0) | (y == 1)
+
+
+class Logistic(Binary):
+    smooth = True
+    domain = "from 0 to 1"
+
+    def __call__(self, score: Array, y: Array) -> Array:
+        return jax.nn.softplus(score) - y * score
+
+    def admits(self, y: Array) -> Array:
+        return (y >= 0) & (y <= 1)
+
+    def inverse_link(self, scores: Array) -> Array:
+        return jax.nn.sigmoid(scores)
+
+    def link(self, predictions: Array) -> Array:
+        return _floored_log(predictions) - _floored_log(1 - predictions)
+
+    def statistic(self, y: Array) -> Array:
+        return jnp.asarray(y, float)
+
+    def decide(self, predictions: Array) -> Array:
+        return (predictions > 0.5).astype("int32")
+
+    def vote(self, predictions: Array) -> Array:
+        return self.decide(predictions).astype(predictions.dtype)
+
+
+class Exponential(Logistic):
+    def __call__(self, score: Array, y: Array) -> Array:
+        return y * jnp.exp(jnp.where(y > 0, -score, 0)) + (1 - y) * jnp.exp(jnp.where(y < 1, score, 0))
+
+    def inverse_link(self, scores: Array) -> Array:
+        return super().inverse_link(2 * scores)
+
+    def link(self, predictions: Array) -> Array:
+        return super().link(predictions) / 2
+
+
+class Hinge(Binary):
+    def __call__(self, score: Array, y: Array) -> Array:
+        return jnp.maximum(1 - (2 * y - 1) * score, 0)
+
+    def decide(self, predictions: Array) -> Array:
+        return (predictions > 0).astype("int32")
+
+    def vote(self, predictions: Array) -> Array:
+        return (2 * self.decide(predictions) - 1).astype(predictions.dtype)
+
+
+class Softmax(ClassificationLoss):
+    smooth = True
+    domain = "a whole number from 0 to n_classes - 1"
+
+    n_classes: int | None = static()
+
+    def __call__(self, score: Array, y: Array) -> Array:
+        return jax.nn.logsumexp(score) - jnp.sum(jnp.where(jnp.arange(len(score)) == y, score, 0))
+
+    @property
+    def n_labels(self) -> int | None:
+        return self.n_classes
+
+    @property
+    def score_shape(self) -> tuple[int, ...]:
+        if self.n_classes is None:
+            raise ValueError("softmax() cannot count the classes of a traced y: pass softmax(n_classes)")
+        return (self.n_classes,)
+
+    def admits(self, y: Array) -> Array:
+        return (y >= 0) & (y < self.n_scores) & (y == y.round())
+
+    def inverse_link(self, scores: Array) -> Array:
+        return jax.nn.softmax(scores)
+
+    def link(self, predictions: Array) -> Array:
+        return _floored_log(predictions)
+
+    def statistic(self, y: Array) -> Array:
+        return (jnp.arange(self.n_scores) == y).astype(float)
+
+    def decide(self, predictions: Array) -> Array:
+        return predictions.argmax(-1).astype("int32")
+
+    def vote(self, predictions: Array) -> Array:
+        return jax.nn.one_hot(self.decide(predictions), self.n_scores, dtype=predictions.dtype)
+
+
+def _floored_log(probabilities: Array) -> Array:
+    return jnp.log(jnp.maximum(probabilities, PROBABILITY_FLOOR))
+
+
+def logistic() -> Loss:
+    """Log loss for two classes. Predicts the probability of the second. `y` may also hold probabilities."""
+    return Logistic()
+
+
+def exponential() -> Loss:
+    """`exp(-margin)`, AdaBoost's loss for two classes. Predicts the probability of the second."""
+    return Exponential()
+
+
+def hinge() -> Loss:
+    """`max(1 - margin, 0)` for two classes. Predicts the score, which is positive for the second."""
+    return Hinge()
+
+
+def softmax(n_classes: int | None = None) -> Loss:
+    """Log loss for any number of classes. Predicts probabilities (n, K). Under a trace, give `n_classes`."""
+    return Softmax(None if n_classes is None else settings.count("n_classes", n_classes, least=2))

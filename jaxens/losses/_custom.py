@@ -1,0 +1,100 @@
+"""Losses that users write."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxens.core import settings
+from jaxens.core.loss import Loss
+from jaxens.core.pytree import PyTree, static
+
+Link = Callable[[Array], Array]
+
+# Stands in for the infinite score that a user's link gives at the edge of its domain; its exponential is finite.
+_EDGE_SCORE = 69.0
+
+
+class Custom(Loss):
+    keeps_integer_targets = True
+
+    fn: Callable[..., Array] = static()
+    params: PyTree = None
+    n_outputs: int = static(default=1)
+    link_fn: Link | None = static(default=None)
+    inverse_link_fn: Link | None = static(default=None)
+
+    def __call__(self, score: Array, y: PyTree) -> Array:
+        value = jnp.asarray(self.fn(score, y) if self.params is None else self.fn(score, y, self.params))
+        if value.shape != ():
+            raise ValueError(
+                f"loss must return a scalar for one row, but {self} returned shape {value.shape} for a score of shape "
+                f"{jnp.shape(score)} and a y of shape {jax.tree.map(jnp.shape, y)}"
+            )
+        if not jnp.issubdtype(value.dtype, jnp.floating):
+            raise TypeError(f"loss must return a float to be differentiable, but {self} returned {value.dtype}")
+        return value
+
+    @property
+    def score_shape(self) -> tuple[int, ...]:
+        return () if self.n_outputs == 1 else (self.n_outputs,)
+
+    def for_targets(self, y: PyTree) -> Self:
+        return self
+
+    def inverse_link(self, scores: Array) -> Array:
+        return scores if self.inverse_link_fn is None else self._each_row(self.inverse_link_fn, scores)
+
+    def link(self, predictions: Array) -> Array:
+        if self.inverse_link_fn is None:
+            return predictions
+        if self.link_fn is None:
+            raise ValueError(f"turning this model's predictions into scores needs link= as well, in {self}")
+        scores = self._each_row(self.link_fn, predictions)
+        return jnp.where(jnp.isinf(scores), jnp.sign(scores) * _EDGE_SCORE, scores)
+
+    def _each_row(self, fn: Link, values: Array) -> Array:
+        rows = values.reshape(-1, *self.score_shape)
+        mapped = jax.vmap(fn)(rows)
+        if mapped.shape != rows.shape:
+            raise ValueError(f"a link must keep a row's shape, {self.score_shape}, but returned {mapped.shape[1:]}")
+        return mapped.reshape(values.shape)
+
+
+def custom(
+    fn: Callable[..., Array],
+    *,
+    params: PyTree = None,
+    n_outputs: int = 1,
+    link: Link | None = None,
+    inverse_link: Link | None = None,
+) -> Loss:
+    """Any differentiable loss of one row.
+
+    Args:
+        fn: `fn(score, y)`, or `fn(score, y, params)` if there are `params`, returning a scalar. Define it once: a
+            function made anew for each fit is compiled anew.
+        params: A pytree of numbers, which can be traced, mapped over and changed without recompiling.
+        n_outputs: The number of scores. With 1 the score is a scalar, else a vector.
+        link: One row's prediction to its score. Needed with `inverse_link`, except by boosting.
+        inverse_link: One row's score to its prediction. By default the prediction is the score.
+
+    Example:
+        >>> def cauchy(score, y, scale):
+        ...     return jnp.log1p(((score - y) / scale) ** 2)
+        >>> je.losses.custom(cauchy, params=2.0)
+        custom(fn=cauchy, params=2)
+    """
+    for name, function in ("fn", fn), ("link", link), ("inverse_link", inverse_link):
+        if not callable(function) and (function is not None or name == "fn"):
+            raise TypeError(f"{name} must be a function, got {function!r}")
+    if link is not None and inverse_link is None:
+        raise ValueError("link needs inverse_link, which turns scores into predictions")
+    params = jax.tree.map(_as_array, params)
+    return Custom(fn, params, settings.count("n_outputs", n_outputs), link, inverse_link)
+
+
+def _as_array(leaf: Any) -> Any:
+    return jnp.asarray(leaf, float) if isinstance(leaf, float) else jnp.asarray(leaf)

@@ -1,0 +1,98 @@
+"""Losses of counts and amounts: half the deviance of a Tweedie distribution, with the log of the mean as score."""
+
+import abc
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxens.core import settings
+from jaxens.core.arrays import divide
+from jaxens.core.groups import GroupSum, Row
+from jaxens.core.loss import Loss
+from jaxens.core.settings import Number
+
+MEAN_FLOOR = 1e-30
+
+
+class LogLink(Loss):
+    smooth = True
+    domain = "finite and not negative"
+
+    @property
+    @abc.abstractmethod
+    def variance_power(self) -> Array | float: ...
+
+    def admits(self, y: Array) -> Array:
+        return y >= 0
+
+    def inverse_link(self, scores: Array) -> Array:
+        return jnp.exp(scores)
+
+    def link(self, predictions: Array) -> Array:
+        return jnp.log(jnp.maximum(predictions, MEAN_FLOOR))
+
+    def statistic(self, y: Array) -> Array:
+        return y
+
+    def closed_form(self, group_sum: GroupSum, y: Array, has_offset: bool) -> Array | None:
+        if not has_offset:
+            return super().closed_form(group_sum, y, has_offset)
+
+        def amount_and_exposure(_: None, row: Row) -> Array:
+            offset, power = row.score(jnp.zeros(())), self.variance_power
+            return jnp.stack([row.y * jnp.exp((1 - power) * offset), jnp.exp((2 - power) * offset)])
+
+        return divide(*group_sum(amount_and_exposure, None).T)
+
+
+class Poisson(LogLink):
+    @property
+    def variance_power(self) -> float:
+        return 1.0
+
+    def __call__(self, score: Array, y: Array) -> Array:
+        return jnp.exp(score) - y - y * (score - jnp.log(jnp.where(y > 0, y, 1)))
+
+
+class Gamma(LogLink):
+    domain = "finite and positive"
+
+    @property
+    def variance_power(self) -> float:
+        return 2.0
+
+    def __call__(self, score: Array, y: Array) -> Array:
+        log_ratio = jnp.log(y) - score
+        return jnp.exp(log_ratio) - log_ratio - 1
+
+    def admits(self, y: Array) -> Array:
+        return y > 0
+
+
+class Tweedie(LogLink):
+    power: Array
+
+    @property
+    def variance_power(self) -> Array:
+        return self.power
+
+    def __call__(self, score: Array, y: Array) -> Array:
+        low, high = 1 - self.power, 2 - self.power
+        saturated = jnp.where(y > 0, jnp.where(y > 0, y, 1) ** high, 0) / (low * high)
+        return saturated - y * jnp.exp(low * score) / low + jnp.exp(high * score) / high
+
+
+def poisson() -> Loss:
+    """Half the Poisson deviance, for counts. Predicts the mean; pass `offset=log(exposure)` for rates."""
+    return Poisson()
+
+
+def gamma() -> Loss:
+    """Half the gamma deviance, for positive amounts. Predicts the mean."""
+    return Gamma()
+
+
+def tweedie(power: Number = 1.5) -> Loss:
+    """Half the Tweedie deviance, for amounts with exact zeros. Predicts the mean."""
+    rule = "strictly between 1 and 2 (for those, use poisson() or gamma())"
+    return Tweedie(settings.number("power", power, rule, lambda x: (x > 1) & (x < 2)))

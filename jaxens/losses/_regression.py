@@ -1,0 +1,128 @@
+"""Losses of the residual."""
+
+import abc
+import dataclasses
+from collections.abc import Sequence
+from typing import Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxens.core import settings
+from jaxens.core.groups import GroupSum, exact_group_means
+from jaxens.core.loss import Loss
+from jaxens.core.pytree import PyTree, static
+from jaxens.core.settings import Number
+
+
+class ResidualLoss(Loss):
+    """A penalty on `score - y`. A `y` of shape (n, T) has T scores, and the loss is their mean."""
+
+    translation_invariant = True
+    separable = True
+
+    _: dataclasses.KW_ONLY
+    n_outputs: int | None = static(default=None)
+
+    @abc.abstractmethod
+    def penalty(self, residual: Array) -> Array: ...
+
+    def __call__(self, score: Array, y: Array) -> Array:
+        return jnp.mean(self.penalty(score - y))
+
+    @property
+    def score_shape(self) -> tuple[int, ...]:
+        return () if self.n_outputs is None else (self.n_outputs,)
+
+    def for_targets(self, y: PyTree) -> Self:
+        if getattr(y, "ndim", None) == 2:
+            return self.replace(n_outputs=y.shape[1])
+        return super().for_targets(y).replace(n_outputs=None)
+
+
+class SquaredError(ResidualLoss):
+    smooth = True
+    quadratic = True
+
+    def penalty(self, residual: Array) -> Array:
+        return residual**2
+
+    def statistic(self, y: Array) -> Array:
+        return y
+
+    def closed_form(self, group_sum: GroupSum, y: Array, has_offset: bool) -> Array:
+        means = exact_group_means(group_sum, lambda row: row.y - row.offset if has_offset else row.y)
+        return means.reshape(-1, *self.score_shape)
+
+
+class AbsoluteError(ResidualLoss):
+    def penalty(self, residual: Array) -> Array:
+        return jnp.abs(residual)
+
+
+class Huber(ResidualLoss):
+    smooth = True
+
+    delta: Array
+
+    def penalty(self, residual: Array) -> Array:
+        size = jnp.abs(residual)
+        return jnp.where(size <= self.delta, residual**2 / 2, self.delta * (size - self.delta / 2))
+
+
+class EpsilonInsensitive(ResidualLoss):
+    epsilon: Array
+
+    def penalty(self, residual: Array) -> Array:
+        return jnp.maximum(jnp.abs(residual) - self.epsilon, 0)
+
+
+class Quantile(Loss):
+    min_leaf_weight = 10.0
+    translation_invariant = True
+    separable = True
+
+    levels: Array
+
+    def __call__(self, score: Array, y: Array) -> Array:
+        return jnp.mean(jnp.where(y > score, self.levels, self.levels - 1) * (y - score))
+
+    @property
+    def score_shape(self) -> tuple[int, ...]:
+        return self.levels.shape
+
+    def inverse_link(self, scores: Array) -> Array:
+        return jnp.sort(scores, -1) if self.score_shape else scores
+
+    def mean(self, scores: Array, y: Array, weights: Array) -> Array:
+        return super().mean(self.inverse_link(scores), y, weights)
+
+
+def squared_error() -> Loss:
+    """`(score - y) ** 2`. Predicts the mean."""
+    return SquaredError()
+
+
+def absolute_error() -> Loss:
+    """`|score - y|`. Predicts the median."""
+    return AbsoluteError()
+
+
+def huber(delta: Number = 1.0) -> Loss:
+    """Half the squared error up to a residual of `delta`, in the units of `y`, and linear beyond."""
+    return Huber(settings.positive("delta", delta))
+
+
+def epsilon_insensitive(epsilon: Number = 0.1) -> Loss:
+    """`max(|score - y| - epsilon, 0)`, the loss of support vector regression."""
+    return EpsilonInsensitive(settings.non_negative("epsilon", epsilon))
+
+
+def quantile(levels: Number | Sequence[float]) -> Loss:
+    """The pinball loss. One level predicts shape (n,); a sequence predicts (n, Q), ordered on every row."""
+
+    def are_levels(x: np.ndarray) -> bool:
+        return x.size > 0 and bool(np.all(np.diff(x.ravel(), prepend=0, append=1) > 0))
+
+    return Quantile(settings.number("levels", levels, "increasing and between 0 and 1", are_levels, max_ndim=1))

@@ -1,0 +1,1 @@
+"""Decision trees under static shapes: binning, histograms, split search, growing and traversal. Private."""

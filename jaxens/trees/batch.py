@@ -1,0 +1,247 @@
+"""Searching and partitioning a batch of nodes, at a cost that follows their rows.
+
+Each node owns a slice of `order`, a list of row numbers. A batch lays its slices end to end and works through them in
+chunks of a fixed size. `order` has two halves, and a split moves a node's rows to the same place in the other half.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxens.core.arrays import put, running_count, take, take_rows
+from jaxens.core.groups import Row, RowFunction
+from jaxens.core.pytree import PyTree, Struct, static
+from jaxens.core.sums import segment_totals, weighted
+from jaxens.trees import histogram, randomness
+from jaxens.trees.problem import Problem, Scale, magnitudes_of
+from jaxens.trees.split import Splits, best_splits, candidates_from_histogram, candidates_from_rows, is_worthwhile
+
+
+class OpenNodes(NamedTuple):
+    """Nodes that may yet split, as int32 arrays.
+
+    Attributes:
+        node: The place in the node table.
+        leaf: The leaf number that the node has for now, and hands to its left child.
+        start: Where its slice of `order` starts.
+        size: Its number of rows; 0 for an unused entry.
+        depth: Its depth.
+        seed: The bits of its random seed.
+        n_draws: How many draws of features have found no split.
+        floor: The bits of the lowest priority among those features.
+    """
+
+    node: Array
+    leaf: Array
+    start: Array
+    size: Array
+    depth: Array
+    seed: Array
+    n_draws: Array
+    floor: Array
+
+    def packed(self) -> Array:
+        return jnp.stack([jnp.asarray(field, jnp.int32) for field in jnp.broadcast_arrays(*self)], -1)
+
+    @classmethod
+    def unpack(cls, records: Array) -> "OpenNodes":
+        return cls(*records.T)
+
+    def only(self, wanted: Array) -> "OpenNodes":
+        return self._replace(size=jnp.where(wanted, self.size, 0))
+
+
+class Verdict(NamedTuple):
+    """What a search found. A node either `divides`, must `draw_again` as `redrawn`, or is a leaf for good."""
+
+    splits: Splits
+    divides: Array
+    draw_again: Array
+    redrawn: OpenNodes
+
+
+class Chunk(NamedTuple):
+    """For each entry: its node's position in the batch, its position in that node, whether it exists, its row."""
+
+    slot: Array
+    within: Array
+    is_real: Array
+    row: Array
+
+
+class Batch(Struct):
+    """Nodes and their rows. With `pairwise`, every node has an equal share of a single chunk, and fits in it."""
+
+    problem: Problem
+    order: Array
+    nodes: OpenNodes
+    chunk_size: int = static()
+    pairwise: bool = static(default=False)
+
+    @property
+    def n_slots(self) -> int:
+        return len(self.nodes.size)
+
+    @property
+    def starts_in_batch(self) -> Array:
+        if self.pairwise:
+            return jnp.arange(0, self.chunk_size, self.chunk_size // self.n_slots, dtype=jnp.int32)
+        return jnp.cumsum(self.nodes.size, dtype=jnp.int32) - self.nodes.size
+
+    def chunk(self, order: Array, starts: Array, index: Array | int) -> Chunk:
+        position = index * self.chunk_size + jnp.arange(self.chunk_size, dtype=jnp.int32)
+        if self.pairwise:
+            slot = lax.div(position, jnp.int32(self.chunk_size // self.n_slots))
+        else:
+            slot = jnp.sum(starts[1:, None] <= position[None], 0, dtype=jnp.int32)
+        within = position - take(starts, slot)
+        is_real = within < take(self.nodes.size, slot)
+        row = take(order, take(self.nodes.start, slot) + jnp.where(is_real, within, 0))
+        # Without the barrier each consumer repeats these gathers, and a write to `order` first copies all of it.
+        return Chunk(*lax.optimization_barrier((slot, within, is_real, row)))
+
+    def fold(self, step: Callable[[Array | int, PyTree], PyTree], initial: PyTree) -> PyTree:
+        if self.pairwise:
+            return step(0, initial)
+        return lax.fori_loop(0, (self.nodes.size.sum() + self.chunk_size - 1) // self.chunk_size, step, initial)
+
+    def total(self, terms: Callable[[Chunk], Array]) -> Array:
+        """Each node's weighted sum of `terms`, (entries, length)."""
+        starts = self.starts_in_batch
+
+        def of_chunk(index: Array | int) -> Array:
+            chunk = self.chunk(self.order, starts, index)
+            values = weighted(terms(chunk), self.weights(chunk))
+            if self.pairwise:
+                return values.reshape(self.n_slots, -1, values.shape[1]).sum(1)
+            return segment_totals(values, chunk.slot, self.n_slots)
+
+        if self.pairwise:
+            return of_chunk(0)
+        return self.fold(lambda index, sums: sums + of_chunk(index), jnp.zeros_like(jax.eval_shape(of_chunk, 0)))
+
+    def group_sum(self, fn: RowFunction, state: PyTree) -> Array:
+        return self.total(lambda chunk: jax.vmap(fn)(take_rows(state, chunk.slot), self.rows(chunk)))
+
+    def rows(self, chunk: Chunk) -> Row:
+        return take_rows(self.problem.rows, chunk.row)
+
+    def weights(self, chunk: Chunk) -> Array:
+        return jnp.where(chunk.is_real, take(self.problem.weights, chunk.row), 0)
+
+    def codes(self, row: Array, feature: Array) -> Array:
+        return self.problem.bins.codes.at[row, feature].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def search(batch: Batch) -> Verdict:
+    """Find each node's best split among its next draw of features."""
+    problem, nodes = batch.problem, batch.nodes
+    local = problem.localize(batch.group_sum)
+    first = jax.vmap(problem.target)(local, take_rows(problem.rows, take(batch.order, nodes.start)))
+    # Each node gets its own origin and scale, so that deep nodes keep their precision. A penalty fixes the origin.
+    origin = jnp.where(problem.l2 == 0, first, problem.prior[None])
+
+    def targets(chunk: Chunk) -> Array:
+        return jax.vmap(problem.target)(take_rows(local, chunk.slot), batch.rows(chunk))
+
+    def sizes_and_spread(chunk: Chunk) -> Array:
+        own = targets(chunk)
+        sizes = magnitudes_of(take_rows(problem.curvature, chunk.row), own - take(origin, chunk.slot))
+        return jnp.concatenate([sizes, jnp.any(own != take(first, chunk.slot), 1, keepdims=True)], 1)
+
+    survey = batch.total(sizes_and_spread)
+    scale, is_mixed = Scale.of(survey[:, :3]), survey[:, 3] > 0
+    features, floor = _draw_features(problem, nodes)
+
+    def codes_and_stats(chunk: Chunk) -> tuple[Array, Array]:
+        centred, curvature = targets(chunk) - take(origin, chunk.slot), take_rows(problem.curvature, chunk.row)
+        stats = problem.quantize(batch.weights(chunk), curvature, centred, take_rows(scale, chunk.slot))
+        if problem.draws_features:
+            return batch.codes(chunk.row[:, None], take(features, chunk.slot)), stats
+        return take(problem.bins.codes, chunk.row), stats
+
+    starts = batch.starts_in_batch
+    if batch.pairwise:
+        by_node = codes_and_stats(batch.chunk(batch.order, starts, 0))
+        codes, stats = (rows.reshape(batch.n_slots, -1, rows.shape[1]).transpose(1, 2, 0) for rows in by_node)
+        candidates = candidates_from_rows(*lax.optimization_barrier((codes, stats[:, : problem.n_stats])))
+    else:
+
+        def add_chunk(index: Array | int, table: Array) -> Array:
+            chunk = batch.chunk(batch.order, starts, index)
+            codes, stats = codes_and_stats(chunk)
+            return histogram.accumulate(table, codes, chunk.slot, stats)
+
+        empty = histogram.empty_table(problem.n_drawn, batch.n_slots, problem.bins.width, problem.padded_stats)
+        candidates = candidates_from_histogram(batch.fold(add_chunk, empty), problem.n_stats)
+
+    draws = randomness.threshold_draws(_seeds(nodes), features.T) if problem.random_thresholds else None
+    splits = best_splits(problem, candidates, scale, None, draws)
+    features_left = (nodes.n_draws + 1) * problem.n_drawn < problem.bins.n_features
+    return Verdict(
+        splits._replace(feature=features[jnp.arange(batch.n_slots), splits.feature]),
+        divides=is_mixed & is_worthwhile(problem, splits),
+        draw_again=is_mixed & (splits.gain == -jnp.inf) & features_left,
+        redrawn=nodes._replace(n_draws=nodes.n_draws + 1, floor=floor),
+    )
+
+
+def partition(batch: Batch, splits: Splits, leaf_of_row: Array, first_child: Array) -> tuple[Array, Array, OpenNodes]:
+    """Move each node's rows to its children. Returns `order`, `leaf_of_row` and the children, left then right.
+
+    Children that are too deep or too light to split come back with size 0.
+    """
+    problem, nodes, starts = batch.problem, batch.nodes, batch.starts_in_batch
+    half = len(batch.order) // 2
+    new_start = jnp.where(nodes.start < half, nodes.start + half, nodes.start - half)
+    new_leaf = (first_child + 1) // 2
+
+    def move_chunk(index: Array | int, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        """Left rows fill a slice from its front and right rows from its back, so one pass is enough."""
+        order, leaf_of_row, n_right = state
+        slot, within, is_real, row = batch.chunk(order, starts, index)
+        own = take_rows(splits, slot)
+        right = is_real & own.goes_right(batch.codes(row, own.feature))
+        rights_before = jnp.append(jnp.int32(0), running_count(right))
+        bounds = jnp.stack([starts, starts + nodes.size]) - index * batch.chunk_size
+        at_start, at_end = take(rights_before, jnp.clip(bounds, 0, batch.chunk_size))
+        rank = rights_before[:-1] + take(n_right - at_start, slot)
+        place = take(new_start, slot) + jnp.where(right, take(nodes.size, slot) - 1 - rank, within - rank)
+        moved = put(order, place, row, is_real), put(leaf_of_row, row, take(new_leaf, slot), right)
+        return *moved, n_right + at_end - at_start
+
+    order, leaf_of_row, n_right = batch.fold(move_chunk, (batch.order, leaf_of_row, jnp.zeros_like(nodes.size)))
+
+    def both(left: Array, right: Array) -> Array:
+        return jnp.stack([left, right], 1).ravel()
+
+    n_left, depth = nodes.size - n_right, jnp.repeat(nodes.depth + 1, 2)
+    seeds = lax.bitcast_convert_type(randomness.child_seeds(_seeds(nodes)).ravel(), jnp.int32)
+    node, leaf = both(first_child, first_child + 1), both(nodes.leaf, new_leaf)
+    children = fresh_nodes(node, leaf, both(new_start, new_start + n_left), both(n_left, n_right), depth, seeds)
+    is_heavy = both(splits.left_weight, splits.right_weight) >= 2 * problem.min_leaf_weight * (1 - 1e-5)
+    is_shallow = depth < min(problem.max_depth or problem.n_rows, problem.n_rows)
+    return order, leaf_of_row, children.only(is_heavy & is_shallow & (children.size > 1))
+
+
+def fresh_nodes(node: Array, leaf: Array, start: Array, size: Array, depth: Array, seed: Array) -> OpenNodes:
+    above_every_priority = jnp.full_like(node, 2**30)
+    return OpenNodes(node, leaf, start, size, depth, seed, jnp.zeros_like(node), above_every_priority)
+
+
+def _seeds(nodes: OpenNodes) -> Array:
+    return lax.bitcast_convert_type(nodes.seed, jnp.uint32)
+
+
+def _draw_features(problem: Problem, nodes: OpenNodes) -> tuple[Array, Array]:
+    """Features (nodes, n_drawn), and the new floor. A short last draw is filled with features that already failed."""
+    n_features = problem.bins.n_features
+    if not problem.draws_features:
+        return jnp.broadcast_to(jnp.arange(n_features, dtype=jnp.int32), (len(nodes.size), n_features)), nodes.floor
+    priorities = randomness.feature_priorities(_seeds(nodes), n_features)
+    is_untried = priorities < lax.bitcast_convert_type(nodes.floor, jnp.float32)[:, None]
+    drawn, features = lax.top_k(jnp.where(is_untried, priorities, 0), problem.n_drawn)
+    return features, lax.bitcast_convert_type(drawn.min(1), jnp.int32)

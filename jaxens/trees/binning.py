@@ -1,0 +1,108 @@
+"""Weighted quantile binning, from every row, so that rare values keep bins of their own."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxens.core.arrays import count_below, from_ordinal, next_power_of_two, put, running_count, take, to_ordinal
+from jaxens.core.blocks import map_in_blocks
+from jaxens.core.pytree import Struct, is_traced, static
+from jaxens.core.sums import fixed_point_unit, total
+
+MISSING = 0
+
+
+class Bins(Struct):
+    """Binned features.
+
+    Attributes:
+        codes: (rows, features). `MISSING` for NaN, else the first bin from 1 whose upper edge is not below the value.
+        upper: (features, bins). Each bin's upper edge, ending in infinity. The entry for `MISSING` is unused.
+        may_be_missing: False if no code is known to be `MISSING`, which halves the split search.
+    """
+
+    codes: Array
+    upper: Array
+    may_be_missing: bool = static(default=True)
+
+    @property
+    def n_features(self) -> int:
+        return self.upper.shape[0]
+
+    @property
+    def width(self) -> int:
+        return self.upper.shape[1]
+
+    def select(self, columns: Array) -> "Bins":
+        return self.replace(codes=self.codes[:, columns], upper=self.upper[columns])
+
+
+def bin_features(X: Array, weights: Array, n_bins: int) -> Bins:
+    """At most `n_bins` bins of about equal weight for each column. Rows of weight 0 do not move the edges."""
+    codes, upper, n_used, has_missing = _bin_columns(X, weights, min(n_bins, max(len(X), 2)))
+    if is_traced(codes):
+        return Bins(codes, upper)
+    # Split search costs by the bin, and many real columns have few values. Rounding up limits recompilation.
+    width = max(8, next_power_of_two(int(n_used)) + 1)
+    return Bins(codes, jax.device_put(np.asarray(upper)[:, :width], upper.sharding), bool(has_missing))
+
+
+@partial(jax.jit, static_argnames="n_bins")
+def _bin_columns(X: Array, weights: Array, n_bins: int) -> tuple[Array, Array, Array, Array]:
+    X, weights = lax.stop_gradient((X, weights))
+    masses = jnp.ceil(weights / fixed_point_unit(total(weights))).astype(jnp.int32)
+
+    def bin_column(x: Array) -> tuple[Array, Array]:
+        edges = _edges(*_distinct_values(x, masses), n_bins)
+        codes = jnp.where(jnp.isnan(x), MISSING, 1 + count_below(edges, x))
+        return codes.astype(np.min_scalar_type(n_bins)), jnp.pad(edges, 1, constant_values=jnp.inf)
+
+    codes, upper = map_in_blocks(bin_column, X.T, 64 * len(X))
+    return codes.T, upper, codes.max(), codes.min() == MISSING
+
+
+def _distinct_values(x: Array, masses: Array) -> tuple[Array, Array]:
+    """The ascending distinct values of a column and their total masses, padded with mass 0."""
+    ordinals = to_ordinal(jnp.where(x == 0, 0, x))
+    absent = jnp.iinfo(ordinals.dtype).max
+    counted = (masses > 0) & ~jnp.isnan(x)
+    ordinals = jnp.where(counted, ordinals, absent)
+    ascending = lax.sort(ordinals, is_stable=False)
+    is_new = jnp.append(True, ascending[1:] != ascending[:-1])
+    rank = running_count(is_new) - 1
+    values = put(jnp.full_like(ordinals, absent), rank, ascending, is_new)
+    # Sorting the masses along with the values would be 6 times slower on CPU, and equal ones need no order.
+    place, mass = lax.cond(
+        jnp.all((masses == masses.max()) | (masses == 0)),
+        lambda: (rank, jnp.where(ascending == absent, 0, masses.max())),
+        lambda: (count_below(values, ordinals), jnp.where(counted, masses, 0)),
+    )
+    return from_ordinal(values), jnp.zeros_like(masses).at[place].add(mass, mode="drop")
+
+
+def _edges(values: Array, masses: Array, n_bins: int) -> Array:
+    """`n_bins - 1` ascending edges between distinct values, padded with infinity."""
+    n_values, later_bins = total(masses > 0), jnp.arange(1, n_bins, dtype=jnp.int32)
+    capped = _cap_heavy_values(jnp.where(jnp.isinf(values) & (masses > 0), 2**30, masses), total(masses), n_bins)
+    reached = jnp.cumsum(capped, dtype=jnp.int32)
+    boundaries = (later_bins * (reached[-1] / n_bins)).astype(jnp.int32)
+    first = jnp.where(n_values <= n_bins, later_bins, count_below(reached - capped // 2, boundaries))
+    is_edge = (first > jnp.append(0, first[:-1])) & (first < n_values)
+    below, above = (take(values, jnp.clip(first - back, 0, len(values) - 1)) for back in (1, 0))
+    middle = jnp.minimum(below / 2 + above / 2, jnp.finfo(values.dtype).max)
+    edges = jnp.where((below <= middle) & (middle < above), middle, below)
+    return lax.sort(jnp.where(is_edge, edges, jnp.inf))
+
+
+def _cap_heavy_values(masses: Array, whole: Array, n_bins: int) -> Array:
+    """Cap each mass at two bins' worth, which keeps it from sharing a bin and leaves the other bins to the rest."""
+
+    def lower(_: Array, cap: Array) -> Array:
+        is_heavy = masses > cap
+        bins_left = jnp.maximum(n_bins - 2 * total(is_heavy), 2)
+        return (2 * (total(jnp.where(is_heavy, 0, masses)) // bins_left) + 2).astype(jnp.int32)
+
+    return jnp.minimum(masses, lax.fori_loop(0, 6, lower, (2 * (whole // n_bins)).astype(jnp.int32)))

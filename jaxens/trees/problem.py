@@ -1,0 +1,127 @@
+"""What a grower is given, and how its rows become integer statistics."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxens.core.arrays import divide, next_power_of_two
+from jaxens.core.blocks import tuned_for_cpu
+from jaxens.core.derivatives import gradient
+from jaxens.core.groups import GroupSum, Row, group_means
+from jaxens.core.loss import Loss, best_constants
+from jaxens.core.pytree import PyTree, Struct, static
+from jaxens.core.sums import fixed_point_unit
+from jaxens.trees.binning import Bins
+
+MAX_ROWS = 2**26
+"""A statistic's sum has 30 bits, so beyond this a row would get fewer than 3."""
+
+
+class Scale(NamedTuple):
+    """What 1 stands for in the integer sums of weight, of weighted curvature and of weighted targets."""
+
+    weight: Array
+    curvature: Array
+    target: Array
+
+    @classmethod
+    def of(cls, magnitudes: Array) -> "Scale":
+        """From sums of `magnitudes_of`, on a last axis."""
+        return cls(*jnp.moveaxis(fixed_point_unit(magnitudes), -1, 0))
+
+
+class Problem(Struct):
+    """Rows to split, and the rules for splitting them.
+
+    Attributes:
+        seed: The root's seed, from which each node's random choices derive.
+        l2: The penalty on a leaf, in units of weight times curvature.
+        prior: The target that `l2` pulls towards.
+        n_drawn: How many features compete for a split.
+    """
+
+    bins: Bins
+    rows: Row
+    weights: Array
+    curvature: Array | None
+    loss: Loss
+    seed: Array
+    min_leaf_weight: Array
+    l2: Array
+    prior: Array
+    max_depth: int | None = static()
+    max_leaves: int | None = static()
+    n_drawn: int = static()
+    random_thresholds: bool = static()
+
+    @property
+    def n_rows(self) -> int:
+        return len(self.weights)
+
+    @property
+    def leaf_capacity(self) -> int:
+        by_depth = self.n_rows if self.max_depth is None else 2 ** min(self.max_depth, 31)
+        return min(self.n_rows, by_depth, self.max_leaves or self.n_rows)
+
+    @property
+    def draws_features(self) -> bool:
+        return self.n_drawn < self.bins.n_features
+
+    @property
+    def n_stats(self) -> int:
+        """Weight, then curvature if there is any, then one for each score."""
+        return 1 + (self.curvature is not None) + self.loss.n_scores
+
+    @property
+    def padded_stats(self) -> int:
+        """A CPU scatters whole vectors faster than a few words."""
+        if not tuned_for_cpu():
+            return self.n_stats
+        return next_power_of_two(self.n_stats) if self.n_stats < 4 else -(-self.n_stats // 4) * 4
+
+    @property
+    def has_fixed_targets(self) -> bool:
+        return has_fixed_targets(self.loss, self.rows)
+
+    def localize(self, group_sum: GroupSum) -> PyTree:
+        """What `target` needs to know of each node: its best score, and the size of the gradients there."""
+        if self.has_fixed_targets:
+            return None
+        has_offset = self.rows.offset is not None
+        score = best_constants(self.loss, group_sum, self.rows.y, has_offset, as_scores=True, differentiable=False)
+        if self.loss.n_scores == 1 or self.loss.separable:
+            return score, None
+        # Scores in different units, such as a mean and a log scale, get an equal say.
+        return score, jnp.sqrt(group_means(group_sum, lambda score, row: self.target((score, None), row) ** 2, score))
+
+    def target(self, local: PyTree, row: Row) -> Array:
+        """The vector whose variance a split reduces: the loss's gradient, up to a shift and a factor."""
+        if self.has_fixed_targets:
+            return jnp.ravel(jnp.asarray(self.loss.statistic(row.y)))
+        score, size = local
+        slopes = jnp.ravel(gradient(self.loss, row.score(score), row.y, smooth=self.loss.smooth))
+        return slopes if size is None else divide(slopes, size)
+
+    def quantize(self, weights: Array, curvature: Array | None, targets: Array, scale: Scale) -> Array:
+        """Integer statistics (rows, padded_stats). Weights round up, so that no row of positive weight vanishes."""
+        pulls = weights if curvature is None else weights * curvature
+        columns = [jnp.ceil(weights / scale.weight)[:, None]]
+        if curvature is not None:
+            columns.append(jnp.ceil(pulls / scale.curvature)[:, None])
+        columns.append(jnp.round((pulls / scale.target)[:, None] * targets))
+        stats = jnp.where(weights[:, None] > 0, jnp.concatenate(columns, 1), 0).astype(jnp.int32)
+        return jnp.pad(stats, [(0, 0), (0, self.padded_stats - self.n_stats)])
+
+
+def has_fixed_targets(loss: Loss, rows: Row) -> bool:
+    """Whether the gradient at every node is the same statistic of `y`, up to a shift and a factor."""
+    return rows.offset is None and loss.statistic(jax.tree.map(lambda leaf: leaf[0], rows.y)) is not None
+
+
+def magnitudes_of(curvature: Array | None, targets: Array) -> Array:
+    """Per unit of weight, the sizes of each row's three kinds of statistic."""
+    ones = jnp.ones(len(targets), targets.dtype)
+    curvature = ones if curvature is None else curvature
+    return jnp.stack([ones, curvature, curvature * jnp.abs(targets).max(1)], 1)

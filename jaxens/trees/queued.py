@@ -1,0 +1,165 @@
+"""The grower for deep trees: a work queue, whose cost follows the nodes that exist."""
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxens.core.arrays import next_power_of_two, put, take_rows, true_positions
+from jaxens.core.blocks import tuned_for_cpu
+from jaxens.trees.batch import Batch, OpenNodes, fresh_nodes, partition, search
+from jaxens.trees.problem import Problem
+from jaxens.trees.split import Splits
+from jaxens.trees.table import Nodes
+
+# Most nodes of a full tree have so few rows that comparing all pairs is cheaper than clearing and scanning bins.
+_FEW_ROWS = 16
+
+
+class _Growth(NamedTuple):
+    """The tree so far. A row of `table` is a node's feature, cut, missing side and `Nodes.left`."""
+
+    order: Array
+    leaf_of_row: Array
+    table: Array
+    n_nodes: Array
+
+
+class _Stack(NamedTuple):
+    records: Array
+    height: Array
+
+    def push(self, nodes: OpenNodes, wanted: Array) -> "_Stack":
+        rank = jnp.cumsum(wanted, dtype=jnp.int32)
+        return _Stack(put(self.records, self.height + rank - 1, nodes.packed(), wanted), self.height + rank[-1])
+
+    def pop(self, count: int) -> tuple["_Stack", OpenNodes]:
+        rest = jnp.maximum(self.height - count, 0)
+        top = lax.optimization_barrier(lax.dynamic_slice_in_dim(self.records, rest, count))
+        return _Stack(self.records, rest), OpenNodes.unpack(top).only(jnp.arange(count) < self.height)
+
+
+def grow_from_queue(problem: Problem) -> tuple[Nodes, Array]:
+    """The tree, and the leaf of each row of positive weight."""
+    order, n_counted = true_positions(problem.weights > 0, 2 * problem.n_rows)
+    table = jnp.zeros((2 * problem.leaf_capacity - 1, 4), jnp.int32)
+    growth = _Growth(order, jnp.zeros(problem.n_rows, jnp.int32), table, jnp.int32(1))
+    zero, seed = jnp.zeros(1, jnp.int32), lax.bitcast_convert_type(problem.seed, jnp.int32)
+    root = fresh_nodes(zero, zero, zero, n_counted[None], zero, seed[None])
+    must_choose = problem.leaf_capacity < problem.replace(max_leaves=None).leaf_capacity
+    growth = (_grow_best_first if must_choose else _grow_fully)(problem, growth, root)
+    feature, cut, missing_right, left = growth.table.T
+    return Nodes.from_cuts(problem.bins, feature, cut, missing_right, left), growth.leaf_of_row
+
+
+def _batch_shape(problem: Problem, pairwise: bool) -> tuple[int, int]:
+    """Nodes in a batch, and rows in a chunk."""
+    most_nodes, most_rows, most_cells = (
+        (128 if pairwise else 32, 1024, 2**19) if tuned_for_cpu() else (2048 if pairwise else 256, 2**15, 2**23)
+    )
+    cells = problem.n_drawn * problem.padded_stats * (_FEW_ROWS if pairwise else problem.bins.width)
+    expected = min(problem.n_rows // (8 if pairwise else 64), problem.leaf_capacity // 2)
+    n_nodes = next_power_of_two(max(2, min(most_nodes, most_cells // cells, expected)))
+    return n_nodes, n_nodes * _FEW_ROWS if pairwise else min(most_rows, next_power_of_two(problem.n_rows))
+
+
+def _grow_fully(problem: Problem, growth: _Growth, root: OpenNodes) -> _Growth:
+    """Split every node that can be split: all the large ones, and then the small ones."""
+    has_tiers = problem.bins.width > _FEW_ROWS and problem.leaf_capacity * _FEW_ROWS > problem.n_rows > 256
+
+    def split_batch(pairwise: bool, state: tuple[_Growth, _Stack, _Stack]) -> tuple[_Growth, _Stack, _Stack]:
+        growth, current, later = state
+        n_nodes, chunk_size = _batch_shape(problem, pairwise)
+        current, nodes = current.pop(n_nodes)
+        batch = Batch(problem, growth.order, nodes, chunk_size, pairwise)
+        verdict = search(batch)
+        growth, children = _divide(growth, batch.replace(nodes=nodes.only(verdict.divides)), verdict.splits)
+        # A node that draws again has no children, so it takes its left child's place.
+        again = jnp.stack([verdict.draw_again, jnp.zeros_like(verdict.draw_again)], 1).reshape(-1, 1)
+        waiting = OpenNodes.unpack(jnp.where(again, jnp.repeat(verdict.redrawn.packed(), 2, 0), children.packed()))
+        if pairwise or not has_tiers:
+            return growth, current.push(waiting, waiting.size > 0), later
+        is_large = waiting.size > _FEW_ROWS
+        return growth, current.push(waiting, is_large), later.push(waiting, (waiting.size > 0) & ~is_large)
+
+    room = min(problem.leaf_capacity, problem.n_rows // 2) + max(
+        _batch_shape(problem, tier)[0] for tier in (False, True)
+    )
+    empty = _Stack(jnp.zeros((room, len(root)), jnp.int32), jnp.int32(0))
+    current, later = _Stack(empty.records.at[:1].set(root.packed()), jnp.int32(1)), empty
+    for pairwise in (False, True) if has_tiers else (False,):
+        state = (growth, current, later)
+        growth, later, current = lax.while_loop(
+            lambda state: state[1].height > 0, partial(split_batch, pairwise), state
+        )
+    return growth
+
+
+class _Frontier(NamedTuple):
+    """By leaf number, the leaves that have been searched. Gains are in rows, so that the best is cheap to find."""
+
+    nodes: Array
+    splits: Splits
+    gains: Array
+    row_maxima: Array
+
+    def with_gains(self, leaf: Array, gains: Array, where: Array) -> "_Frontier":
+        width = len(self.row_maxima)
+        table = put(self.gains.ravel(), leaf, gains, where).reshape(width, width)
+        return self._replace(gains=table, row_maxima=self.row_maxima.at[leaf // width].set(table[leaf // width].max(1)))
+
+    def best_leaf(self) -> Array:
+        row = self.row_maxima.argmax()
+        return row * len(self.row_maxima) + self.gains[row].argmax()
+
+
+def _grow_best_first(problem: Problem, growth: _Growth, root: OpenNodes) -> _Growth:
+    """Search the two newest leaves, then split the leaf that gains most, until there are `max_leaves`."""
+    capacity, chunk_size = problem.leaf_capacity, _batch_shape(problem, False)[1]
+
+    def step(state: tuple[_Growth, _Frontier, OpenNodes]) -> tuple[_Growth, _Frontier, OpenNodes]:
+        growth, frontier, newest = state
+        verdict = search(Batch(problem, growth.order, newest, chunk_size))
+        file = partial(put, index=newest.leaf, where=verdict.divides)
+        frontier = frontier._replace(
+            nodes=file(frontier.nodes, values=newest.packed()),
+            splits=Splits(*(file(old, values=new) for old, new in zip(frontier.splits, verdict.splits, strict=True))),
+        ).with_gains(newest.leaf, verdict.splits.gain, verdict.divides)
+        best, must_wait = frontier.best_leaf()[None], verdict.draw_again.any()
+        divides = ~must_wait & (frontier.row_maxima.max(keepdims=True) > -jnp.inf)
+        chosen = Batch(problem, growth.order, OpenNodes.unpack(frontier.nodes[best]).only(divides), chunk_size)
+        growth, children = _divide(growth, chosen, take_rows(frontier.splits, best))
+        newest = OpenNodes.unpack(
+            jnp.where(must_wait, verdict.redrawn.only(verdict.draw_again).packed(), children.packed())
+        )
+        return growth, frontier.with_gains(best, jnp.full(1, -jnp.inf), divides), newest
+
+    def has_work(state: tuple[_Growth, _Frontier, OpenNodes]) -> Array:
+        growth, frontier, newest = state
+        return (growth.n_nodes < 2 * capacity - 1) & ((newest.size > 0).any() | (frontier.row_maxima > -jnp.inf).any())
+
+    width, integers, floats = math.isqrt(capacity - 1) + 1, jnp.zeros(capacity, jnp.int32), jnp.zeros(capacity)
+    frontier = _Frontier(
+        nodes=jnp.zeros((capacity, len(root)), jnp.int32),
+        splits=Splits(integers, integers, integers > 0, floats, floats, floats),
+        gains=jnp.full((width, width), -jnp.inf, floats.dtype),
+        row_maxima=jnp.full(width, -jnp.inf, floats.dtype),
+    )
+    newest = OpenNodes.unpack(jnp.pad(root.packed(), [(0, 1), (0, 0)]))
+    return lax.while_loop(has_work, step, (growth, frontier, newest))[0]
+
+
+def _divide(growth: _Growth, batch: Batch, splits: Splits) -> tuple[_Growth, OpenNodes]:
+    """Split the nodes of the batch that have rows, and record them and their children."""
+    divides = batch.nodes.size > 0
+    rank = jnp.cumsum(divides, dtype=jnp.int32)
+    first_child = growth.n_nodes + 2 * (rank - 1)
+    order, leaf_of_row, children = partition(batch, splits, growth.leaf_of_row, first_child)
+    parents = jnp.stack([splits.feature, splits.cut, splits.missing_right, first_child], 1).astype(jnp.int32)
+    records = jnp.concatenate([parents, jnp.pad(-children.leaf[:, None], [(0, 0), (3, 0)])])
+    places, wanted = jnp.append(batch.nodes.node, children.node), jnp.append(divides, jnp.repeat(divides, 2))
+    return _Growth(
+        order, leaf_of_row, put(growth.table, places, records, wanted), growth.n_nodes + 2 * rank[-1]
+    ), children
