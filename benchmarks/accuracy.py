@@ -17,7 +17,14 @@ from xgboost import XGBClassifier, XGBRegressor
 
 import jaxens as je
 
-CLASSIFIES = {"spambase": True, "california": False, "letter": True, "adult": True, "bike_hourly": False, "diamonds": False}
+CLASSIFIES = {
+    "spambase": True,
+    "california": False,
+    "letter": True,
+    "adult": True,
+    "bike_hourly": False,
+    "diamonds": False,
+}
 LEADING_TRAINING_ROWS = {"adult": 32_561, "letter": 16_000}
 
 

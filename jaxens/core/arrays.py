@@ -58,7 +58,12 @@ def running_count(flags: Array) -> Array:
 def true_positions(flags: Array, size: int) -> tuple[Array, Array]:
     """The indices of the true flags, in order and padded with zeros to `size`, and their count."""
     rank = running_count(flags)
-    return put(jnp.zeros(size, jnp.int32), rank - 1, jnp.arange(len(flags), dtype=jnp.int32), flags), rank[-1]
+    # False flags write to a spare slot: skipping them is a branch that a CPU cannot predict.
+    place, index = jnp.where(flags, rank - 1, size), jnp.arange(len(flags), dtype=jnp.int32)
+    positions = (
+        jnp.zeros(size + 1, jnp.int32).at[place].set(index, mode="promise_in_bounds", wrap_negative_indices=False)
+    )
+    return positions[:size], rank[-1]
 
 
 def count_below(ascending: Array, values: Array) -> Array:

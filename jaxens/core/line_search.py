@@ -74,12 +74,11 @@ class LineSearch(Struct):
 
         def change(step: Array, row: Row) -> Array:
             before = self.loss(row.score(jnp.zeros_like(step)), row.y)
-            return jnp.stack([self.loss(row.score(step), row.y) - before, jnp.abs(before)])
+            rounding = 16 * jnp.finfo(before.dtype).eps * jnp.abs(before)
+            return (self.loss(row.score(step), row.y) - before - rounding)[None]
 
         step = jnp.minimum(self.rate, 1) * newton
-        rise, size = group_sum(change, step).T
-        rounding = 16 * jnp.finfo(size.dtype).eps * size
-        confirmed = ~self.flat & (rise <= _SUFFICIENT_DECREASE * gradient * step + rounding)
+        confirmed = ~self.flat & (group_sum(change, step)[:, 0] <= _SUFFICIENT_DECREASE * gradient * step)
         wanted = ~confirmed & (gradient != 0)
         found = shrink * descend(self.loss, group_sum, -gradient, wanted)
         # A failed Newton step went too far, so it still bounds the search, which may find no minimum at all.

@@ -22,7 +22,7 @@ from jaxens.trees.binning import Bins, bin_features
 from jaxens.trees.grow import grow
 from jaxens.trees.problem import MAX_ROWS, Problem, has_fixed_targets
 from jaxens.trees.table import FittedTree
-from jaxens.trees.traverse import find_leaves, prefers_selection, select_leaves
+from jaxens.trees.traverse import find_leaves, select_values, suits_selection
 
 _MAX_FEATURES = 2**20
 
@@ -71,10 +71,9 @@ class Tree(LeafLearner):
         return take(params.leaf_values, find_leaves(params.nodes, X))
 
     def predict_each(self, stacked_params: FittedTree, X: Array) -> Array:
-        if not prefers_selection(stacked_params.nodes):
-            return super().predict_each(stacked_params, X)
-        columns = X.T
-        return lax.map(lambda tree: take(tree.leaf_values, select_leaves(tree.nodes, columns)), stacked_params)
+        if suits_selection(stacked_params):
+            return select_values(stacked_params, X)
+        return super().predict_each(stacked_params, X)
 
     def _min_leaf_weight(self, loss: Loss) -> Array | float:
         return loss.min_leaf_weight if self.min_leaf_weight is None else self.min_leaf_weight

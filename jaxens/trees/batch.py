@@ -150,7 +150,7 @@ def search(batch: Batch) -> Verdict:
     def sizes_and_spread(chunk: Chunk) -> Array:
         own = targets(chunk)
         sizes = magnitudes_of(take_rows(problem.curvature, chunk.row), own - take(origin, chunk.slot))
-        return jnp.concatenate([sizes, jnp.any(own != take(first, chunk.slot), 1, keepdims=True)], 1)
+        return jnp.stack([*sizes, jnp.any(own != take(first, chunk.slot), 1)], 1)
 
     survey = batch.total(sizes_and_spread)
     scale, is_mixed = Scale.of(survey[:, :3]), survey[:, 3] > 0

@@ -55,22 +55,26 @@ def _bin_columns(X: Array, weights: Array, n_bins: int) -> tuple[Array, Array, A
     X, weights = lax.stop_gradient((X, weights))
     masses = jnp.ceil(weights / fixed_point_unit(total(weights))).astype(jnp.int32)
 
-    def bin_column(x: Array) -> tuple[Array, Array]:
-        edges = _edges(*_distinct_values(x, masses), n_bins)
+    def ordinals_of(x: Array) -> Array:
+        """Integers in the order of the values that count, and the largest integer for those that do not."""
+        ordinals = to_ordinal(jnp.where(x == 0, 0, x))
+        return jnp.where((masses > 0) & ~jnp.isnan(x), ordinals, jnp.iinfo(ordinals.dtype).max)
+
+    def bin_column(column: tuple[Array, Array]) -> tuple[Array, Array]:
+        x, ascending = column
+        edges = _edges(*_distinct_values(ordinals_of(x), ascending, masses), n_bins)
         codes = jnp.where(jnp.isnan(x), MISSING, 1 + count_below(edges, x))
         return codes.astype(np.min_scalar_type(n_bins)), jnp.pad(edges, 1, constant_values=jnp.inf)
 
-    codes, upper = map_in_blocks(bin_column, X.T, 64 * len(X))
+    # One sort of all columns can use several cores.
+    ascending = lax.sort(jax.vmap(ordinals_of)(X.T), is_stable=False)
+    codes, upper = map_in_blocks(bin_column, (X.T, ascending), 64 * len(X))
     return codes.T, upper, codes.max(), codes.min() == MISSING
 
 
-def _distinct_values(x: Array, masses: Array) -> tuple[Array, Array]:
+def _distinct_values(ordinals: Array, ascending: Array, masses: Array) -> tuple[Array, Array]:
     """The ascending distinct values of a column and their total masses, padded with mass 0."""
-    ordinals = to_ordinal(jnp.where(x == 0, 0, x))
     absent = jnp.iinfo(ordinals.dtype).max
-    counted = (masses > 0) & ~jnp.isnan(x)
-    ordinals = jnp.where(counted, ordinals, absent)
-    ascending = lax.sort(ordinals, is_stable=False)
     is_new = jnp.append(True, ascending[1:] != ascending[:-1])
     rank = running_count(is_new) - 1
     values = put(jnp.full_like(ordinals, absent), rank, ascending, is_new)
@@ -78,7 +82,7 @@ def _distinct_values(x: Array, masses: Array) -> tuple[Array, Array]:
     place, mass = lax.cond(
         jnp.all((masses == masses.max()) | (masses == 0)),
         lambda: (rank, jnp.where(ascending == absent, 0, masses.max())),
-        lambda: (count_below(values, ordinals), jnp.where(counted, masses, 0)),
+        lambda: (count_below(values, ordinals), jnp.where(ordinals == absent, 0, masses)),
     )
     return from_ordinal(values), jnp.zeros_like(masses).at[place].add(mass, mode="drop")
 

@@ -6,12 +6,14 @@ histogram can be had by subtraction. Each back end adds `stats[i]` to `table[f, 
 """
 
 import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxens.core.arrays import add_rows, next_power_of_two, pad_rows
+from jaxens.core.arrays import add_rows, next_power_of_two, pad_rows, take, true_positions
+from jaxens.core.blocks import even_block
 
 _GPU_CELLS = 2**20
 _TPU_BLOCK_VALUES = 2**24
@@ -29,14 +31,61 @@ def accumulate(table: Array, codes: Array, nodes: Array, stats: Array) -> Array:
     )
 
 
+@partial(jax.jit, static_argnames=("n_nodes", "n_bins"))
+def of_counted_rows(codes: Array, nodes: Array, stats: Array, counted: Array, n_nodes: int, n_bins: int) -> Array:
+    """A new table of only the `counted` rows."""
+    empty = empty_table(codes.shape[1], n_nodes, n_bins, stats.shape[1])
+
+    def masked(empty: Array, codes: Array, nodes: Array, stats: Array, counted: Array) -> Array:
+        return accumulate(empty, codes, nodes, jnp.where(counted[:, None], stats, 0))
+
+    return lax.platform_dependent(empty, codes, nodes, stats, counted, cpu=gather_and_scatter, default=masked)
+
+
+def gather_and_scatter(table: Array, codes: Array, nodes: Array, stats: Array, counted: Array) -> Array:
+    """For CPUs: gather the counted rows in chunks, so that work follows their number, and scatter in lanes.
+
+    One scatter uses one core, and XLA shares out work only when 10 operations are ready. So each lane has its own
+    table. On two cores this is 1.6 times faster under JAX 0.10; 0.12 runs the lanes in turn.
+    """
+    n_features, n_nodes, n_bins, n_stats = table.shape
+    chunk = even_block(len(codes), min(max(len(codes) // 16, 256), 2**14))
+    n_lanes = even_block(n_features, 19) if n_features >= 10 and chunk >= 2**11 else 1
+    lane_length = math.ceil(n_features / n_lanes)
+    positions, count = true_positions(counted, math.ceil(len(codes) / chunk) * chunk)
+
+    def add_chunk(index: Array, lanes: list[Array]) -> list[Array]:
+        rows = lax.dynamic_slice_in_dim(positions, index * chunk, chunk)
+        is_real = index * chunk + jnp.arange(chunk) < count
+        own_codes, own_stats = take(codes, rows), jnp.where(is_real[:, None], take(stats, rows), 0)
+        first_cell = take(nodes, rows).astype(jnp.uint32) * n_bins
+        own_codes, first_cell = lax.optimization_barrier((own_codes, first_cell))
+
+        def add_features(step: Array, lanes: list[Array]) -> list[Array]:
+            start = first_cell + jnp.uint32(step) * (n_nodes * n_bins)
+            cells = [start + _column(own_codes, step * n_lanes + lane) for lane in range(n_lanes)]
+            return [add_rows(lane, index, own_stats) for lane, index in zip(lanes, cells, strict=True)]
+
+        return lax.fori_loop(0, lane_length, add_features, lanes)
+
+    lanes = [jnp.zeros((lane_length * n_nodes * n_bins, n_stats), jnp.int32)] * n_lanes
+    lanes = lax.fori_loop(0, (count + chunk - 1) // chunk, add_chunk, lanes)
+    by_feature = jnp.stack([lane.reshape(lane_length, -1) for lane in lanes], 1).reshape(-1, *table.shape[1:])
+    return table + by_feature[:n_features]
+
+
+def _column(codes: Array, feature: Array) -> Array:
+    """A feature past the end gives the last."""
+    return lax.dynamic_index_in_dim(codes, feature, 1, keepdims=False, allow_negative_indices=False)
+
+
 def scatter_by_feature(table: Array, codes: Array, nodes: Array, stats: Array) -> Array:
     """For CPUs: one feature's table stays in cache, and no index array is built for all features at once."""
     n_features, n_nodes, n_bins, n_stats = table.shape
     first_cell = nodes.astype(jnp.uint32) * n_bins
 
     def add_feature(feature: Array, cells: Array) -> Array:
-        column = lax.dynamic_index_in_dim(codes, feature, 1, keepdims=False, allow_negative_indices=False)
-        return add_rows(cells, jnp.uint32(feature) * (n_nodes * n_bins) + first_cell + column, stats)
+        return add_rows(cells, jnp.uint32(feature) * (n_nodes * n_bins) + first_cell + _column(codes, feature), stats)
 
     return lax.fori_loop(0, n_features, add_feature, table.reshape(-1, n_stats)).reshape(table.shape)
 

@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxens.core.arrays import pad_rows, put, take, take_rows, true_positions
-from jaxens.core.blocks import even_block, tuned_for_cpu
+from jaxens.core.arrays import pad_rows, put, take, take_rows
 from jaxens.core.sums import total, weighted
 from jaxens.trees import histogram, randomness
 from jaxens.trees.problem import Problem, Scale, magnitudes_of
@@ -32,7 +31,9 @@ def grow_levelwise(problem: Problem) -> tuple[Nodes, Array]:
     depth, bins = problem.max_depth, problem.bins
     assert depth is not None
     targets = jax.vmap(partial(problem.target, None))(problem.rows) - problem.prior[None]
-    scale = Scale.of(total(weighted(magnitudes_of(problem.curvature, targets), problem.weights)))
+    scale = Scale.of(
+        jnp.stack([total(weighted(size, problem.weights)) for size in magnitudes_of(problem.curvature, targets)])
+    )
     stats = problem.quantize(problem.weights, problem.curvature, targets, scale)
     state = _Level(
         node_of_row=jnp.zeros(problem.n_rows, jnp.int32),
@@ -54,8 +55,7 @@ def grow_levelwise(problem: Problem) -> tuple[Nodes, Array]:
 
 def _stages(depth: int) -> list[tuple[int, int]]:
     """Ranges of levels that share one compiled loop. A level costs as much as its stage's widest, but compiles once."""
-    stops = [*range(depth, 6, -2)][::-1]
-    stops = [stops[0] - 2, *stops] if stops else [depth]
+    stops = [*range(depth, 3, -2)][::-1] or [depth]
     return list(zip([0, *stops], stops, strict=False))
 
 
@@ -100,26 +100,10 @@ def _histograms(problem: Problem, stats: Array, state: _Level) -> Array:
     n_parents, parent = max(width // 2, 1), state.node_of_row >> 1
     counted = ((state.node_of_row & 1) == take(state.lighter_child, parent)) & (problem.weights > 0)
     parents = state.parent_histograms[:, :n_parents]
-    if tuned_for_cpu():
-        light = _accumulate_gathered(jnp.zeros_like(parents), problem.bins.codes, parent, stats, counted)
-    else:
-        light = histogram.accumulate(jnp.zeros_like(parents), problem.bins.codes, parent, stats * counted[:, None])
+    light = histogram.of_counted_rows(problem.bins.codes, parent, stats, counted, n_parents, problem.bins.width)
     is_light = state.lighter_child[:n_parents, None] == jnp.arange(2)[None]
     children = jnp.where(is_light[None, :, :, None, None], light[:, :, None], (parents - light)[:, :, None])
     return children.reshape(len(parents), -1, *parents.shape[2:])[:, :width]
-
-
-def _accumulate_gathered(table: Array, codes: Array, nodes: Array, stats: Array, counted: Array) -> Array:
-    """The number of chunks is dynamic, so the work follows the rows that count."""
-    chunk = even_block(len(codes), min(max(len(codes) // 16, 256), 8192))
-    positions, count = true_positions(counted, -(-len(codes) // chunk) * chunk)
-
-    def add_chunk(index: Array, table: Array) -> Array:
-        rows = lax.dynamic_slice_in_dim(positions, index * chunk, chunk)
-        is_real = index * chunk + jnp.arange(chunk) < count
-        return histogram.accumulate(table, take(codes, rows), take(nodes, rows), take(stats, rows) * is_real[:, None])
-
-    return lax.fori_loop(0, (count + chunk - 1) // chunk, add_chunk, table)
 
 
 def _search(problem: Problem, histograms: Array, scale: Scale, seeds: Array) -> Splits:

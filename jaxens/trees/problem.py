@@ -120,8 +120,8 @@ def has_fixed_targets(loss: Loss, rows: Row) -> bool:
     return rows.offset is None and loss.statistic(jax.tree.map(lambda leaf: leaf[0], rows.y)) is not None
 
 
-def magnitudes_of(curvature: Array | None, targets: Array) -> Array:
+def magnitudes_of(curvature: Array | None, targets: Array) -> list[Array]:
     """Per unit of weight, the sizes of each row's three kinds of statistic."""
     ones = jnp.ones(len(targets), targets.dtype)
     curvature = ones if curvature is None else curvature
-    return jnp.stack([ones, curvature, curvature * jnp.abs(targets).max(1)], 1)
+    return [ones, curvature, curvature * jnp.abs(targets).max(1)]

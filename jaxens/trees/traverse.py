@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxens.core.arrays import take
+from jaxens.core.arrays import take, to_ordinal
 from jaxens.core.blocks import tuned_for_cpu
-from jaxens.trees.table import Nodes
+from jaxens.trees.table import FittedTree, Nodes
 
 _MAX_SELECT_DEPTH = 6
 
@@ -17,7 +17,7 @@ def find_leaves(nodes: Nodes, X: Array) -> Array:
 
     def step_down(node: Array) -> Array:
         value = X.at[row, take(nodes.feature, node)].get(mode="promise_in_bounds", wrap_negative_indices=False)
-        right = _goes_right(value, take(nodes.threshold, node), take(nodes.missing_right, node))
+        right = (value > take(nodes.threshold, node)) | (jnp.isnan(value) & take(nodes.missing_right, node))
         left = take(nodes.left, node)
         return jnp.where(left > 0, left + right, node)
 
@@ -29,23 +29,37 @@ def find_leaves(nodes: Nodes, X: Array) -> Array:
     return -take(nodes.left, node)
 
 
-def prefers_selection(nodes: Nodes) -> bool:
-    return tuned_for_cpu() and nodes.heap_depth is not None and nodes.heap_depth <= _MAX_SELECT_DEPTH
+def suits_selection(trees: FittedTree) -> bool:
+    depth, has_one_score = trees.nodes.heap_depth, trees.leaf_values.ndim == trees.leaf_weights.ndim
+    return tuned_for_cpu() and has_one_score and depth is not None and depth <= _MAX_SELECT_DEPTH
 
 
-def select_leaves(nodes: Nodes, columns: Array) -> Array:
-    """`find_leaves` for a shallow heap and a transposed `X`. Testing every node with SIMD beats gathering on CPU."""
-    assert nodes.heap_depth is not None
-    nodes, columns = lax.stop_gradient((nodes, columns))
-    inner = slice(2**nodes.heap_depth - 1)
-    values = take(columns, nodes.feature[inner])
-    right = _goes_right(values, nodes.threshold[inner, None], nodes.missing_right[inner, None])
-    leaves = jnp.arange(2**nodes.heap_depth, dtype=jnp.uint8)[:, None]
-    for level in reversed(range(nodes.heap_depth)):
-        pairs = leaves.reshape(2**level, 2, -1)
-        leaves = jnp.where(right[2**level - 1 : 2 ** (level + 1) - 1], pairs[:, 1], pairs[:, 0])
-    return leaves[0]
+def select_values(trees: FittedTree, X: Array) -> Array:
+    """The predictions of a stack of shallow heaps. On CPU, testing every node with SIMD is 5 times faster than walking.
+
+    Values are compared as integers, from a copy with NaN lowest or one with NaN highest: one comparison a node.
+    """
+    columns = lax.stop_gradient(X).T
+    ordinals = _ordinals(columns)
+    limits = jnp.iinfo(ordinals.dtype)
+    copies = jnp.concatenate([jnp.where(jnp.isnan(columns), end, ordinals) for end in (limits.min, limits.max)])
+    sources = trees.nodes.feature.astype(jnp.int32) + X.shape[1] * trees.nodes.missing_right
+    copies, sources, thresholds = lax.optimization_barrier((copies, sources, _ordinals(trees.nodes.threshold)))
+
+    def of_tree(tree: tuple[Array, Array, Array]) -> Array:
+        source, threshold, leaf_values = tree
+        n_inner = len(leaf_values) - 1
+
+        def below(node: int) -> Array:
+            if node >= n_inner:
+                return leaf_values[node - n_inner]
+            column = lax.dynamic_index_in_dim(copies, source[node], keepdims=False, allow_negative_indices=False)
+            return jnp.where(column > threshold[node], below(2 * node + 2), below(2 * node + 1))
+
+        return below(0)
+
+    return lax.map(of_tree, (sources, thresholds, trees.leaf_values))
 
 
-def _goes_right(value: Array, threshold: Array, missing_right: Array) -> Array:
-    return (value > threshold) | (jnp.isnan(value) & missing_right)
+def _ordinals(values: Array) -> Array:
+    return to_ordinal(lax.stop_gradient(jnp.where(values == 0, 0, values)))
