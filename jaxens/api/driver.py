@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from tqdm.auto import tqdm
@@ -28,10 +27,11 @@ _MOST_THAT_TRIMMING_SAVES = 16
 def run_fit(key: Array, learner: Learner, data: Data, loss: Loss, *, progress: bool) -> PyTree:
     """The fitted parameters."""
     arguments = prepare(learner, data), data, loss
-    if is_traced((key, learner, arguments, jnp.zeros(()) + 0)):
+    state = None if is_traced((key, learner, arguments)) else _init(learner, key, *arguments)
+    # Inside `jit` every argument may be a constant, and only a result shows that there is a trace.
+    if state is None or is_traced(state):
         _check_budget(count_bytes(_fit.eval_shape(learner, key, *arguments)))
         return _fit(learner, key, *arguments)
-    state = _init(learner, key, *arguments)
     chunks = _chunks(learner, len(data.X))
     traced = _steps.trace(learner, state, chunks[0], *arguments)
     _check_budget(count_bytes(traced.out_info[1]) * len(chunks) / _MOST_THAT_TRIMMING_SAVES)
@@ -51,7 +51,7 @@ def run_fit(key: Array, learner: Learner, data: Data, loss: Loss, *, progress: b
             bar.update(min(len(chunks[0]), learner.n_steps - bar.n))
     pieces = jax.tree.map(lambda *leaves: _concatenate(leaves)[: learner.n_steps], *blocks)
     del blocks
-    return jax.tree.map(jnp.asarray, trim(jax.device_get(_finish(learner, state, pieces, data, loss))))
+    return jax.device_put(trim(jax.device_get(_finish(learner, state, pieces, data, loss))))
 
 
 def _chunks(learner: Learner, n_rows: int) -> list[Any]:

@@ -57,7 +57,7 @@ class Schema(Struct):
         if is_traced(counted) or not counted.all():
             X, y, offset, checked_weights = _hide_uncounted((X, y, offset), checked_weights)
         data = Data(X, y, checked_weights, offset=offset)
-        return jax.tree.map(jnp.asarray, data), valid & y_valid & offset_valid
+        return jax.device_put(data), valid & y_valid & offset_valid
 
     def _targets(self, name: str, loss: Loss, y: PyTree, counted: Any) -> tuple[PyTree, Validity]:
         if loss.for_targets(y).score_shape != loss.score_shape:

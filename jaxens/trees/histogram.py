@@ -46,7 +46,7 @@ def gather_and_scatter(table: Array, codes: Array, nodes: Array, stats: Array, c
     """For CPUs: gather the counted rows in chunks, so that work follows their number, and scatter in lanes.
 
     One scatter uses one core, and XLA shares out work only when 10 operations are ready. So each lane has its own
-    table. On two cores this is 1.6 times faster under JAX 0.10; 0.12 runs the lanes in turn.
+    table. On two cores this is 1.5 times faster.
     """
     n_features, n_nodes, n_bins, n_stats = table.shape
     chunk = even_block(len(codes), min(max(len(codes) // 16, 256), 2**14))
@@ -63,7 +63,9 @@ def gather_and_scatter(table: Array, codes: Array, nodes: Array, stats: Array, c
 
         def add_features(step: Array, lanes: list[Array]) -> list[Array]:
             start = first_cell + jnp.uint32(step) * (n_nodes * n_bins)
-            cells = [start + _column(own_codes, step * n_lanes + lane) for lane in range(n_lanes)]
+            # Sorting changes nothing, but JAX 0.12 compiles a loop without such an operation into one serial kernel.
+            features = lax.sort(step * n_lanes + jnp.arange(n_lanes))
+            cells = [start + _column(own_codes, feature) for feature in features]
             return [add_rows(lane, index, own_stats) for lane, index in zip(lanes, cells, strict=True)]
 
         return lax.fori_loop(0, lane_length, add_features, lanes)

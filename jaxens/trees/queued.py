@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jaxens.core.arrays import next_power_of_two, put, take_rows, true_positions
 from jaxens.core.blocks import tuned_for_cpu
+from jaxens.core.pytree import PyTree
 from jaxens.trees.batch import Batch, OpenNodes, fresh_nodes, partition, search
 from jaxens.trees.problem import Problem
 from jaxens.trees.split import Splits
@@ -16,6 +17,19 @@ from jaxens.trees.table import Nodes
 
 # Most nodes of a full tree have so few rows that comparing all pairs is cheaper than clearing and scanning bins.
 _FEW_ROWS = 16
+
+
+class _Limits(NamedTuple):
+    """The most that a batch holds."""
+
+    large_nodes: int
+    small_nodes: int
+    rows: int
+    cells: int
+
+
+_CPU_LIMITS = _Limits(large_nodes=32, small_nodes=128, rows=2**10, cells=2**19)
+_ACCELERATOR_LIMITS = _Limits(large_nodes=256, small_nodes=2048, rows=2**15, cells=2**23)
 
 
 class _Growth(NamedTuple):
@@ -31,13 +45,14 @@ class _Stack(NamedTuple):
     records: Array
     height: Array
 
-    def push(self, nodes: OpenNodes, wanted: Array) -> "_Stack":
+    def push(self, nodes: OpenNodes) -> "_Stack":
+        wanted = nodes.size > 0
         rank = jnp.cumsum(wanted, dtype=jnp.int32)
         return _Stack(put(self.records, self.height + rank - 1, nodes.packed(), wanted), self.height + rank[-1])
 
     def pop(self, count: int) -> tuple["_Stack", OpenNodes]:
         rest = jnp.maximum(self.height - count, 0)
-        top = lax.optimization_barrier(lax.dynamic_slice_in_dim(self.records, rest, count))
+        top = lax.dynamic_slice_in_dim(self.records, rest, count)
         return _Stack(self.records, rest), OpenNodes.unpack(top).only(jnp.arange(count) < self.height)
 
 
@@ -56,45 +71,45 @@ def grow_from_queue(problem: Problem) -> tuple[Nodes, Array]:
 
 def _batch_shape(problem: Problem, pairwise: bool) -> tuple[int, int]:
     """Nodes in a batch, and rows in a chunk."""
-    most_nodes, most_rows, most_cells = (
-        (128 if pairwise else 32, 1024, 2**19) if tuned_for_cpu() else (2048 if pairwise else 256, 2**15, 2**23)
-    )
+    limits = _CPU_LIMITS if tuned_for_cpu() else _ACCELERATOR_LIMITS
     cells = problem.n_drawn * problem.padded_stats * (_FEW_ROWS if pairwise else problem.bins.width)
     expected = min(problem.n_rows // (8 if pairwise else 64), problem.leaf_capacity // 2)
-    n_nodes = next_power_of_two(max(2, min(most_nodes, most_cells // cells, expected)))
-    return n_nodes, n_nodes * _FEW_ROWS if pairwise else min(most_rows, next_power_of_two(problem.n_rows))
+    most_nodes = limits.small_nodes if pairwise else limits.large_nodes
+    n_nodes = next_power_of_two(max(2, min(most_nodes, limits.cells // cells, expected)))
+    return n_nodes, n_nodes * _FEW_ROWS if pairwise else min(limits.rows, next_power_of_two(problem.n_rows))
 
 
 def _grow_fully(problem: Problem, growth: _Growth, root: OpenNodes) -> _Growth:
     """Split every node that can be split: all the large ones, and then the small ones."""
     has_tiers = problem.bins.width > _FEW_ROWS and problem.leaf_capacity * _FEW_ROWS > problem.n_rows > 256
+    room = min(problem.leaf_capacity, problem.n_rows // 2) + _batch_shape(problem, True)[0]
+    empty = _Stack(jnp.zeros((room, len(root)), jnp.int32), jnp.int32(0))
+    large = _Stack(empty.records.at[:1].set(root.packed()), jnp.int32(1))
+    growth, small = _drain(problem, growth, large, empty if has_tiers else None, pairwise=False)
+    return growth if small is None else _drain(problem, growth, small, None, pairwise=True)[0]
 
-    def split_batch(pairwise: bool, state: tuple[_Growth, _Stack, _Stack]) -> tuple[_Growth, _Stack, _Stack]:
-        growth, current, later = state
-        n_nodes, chunk_size = _batch_shape(problem, pairwise)
-        current, nodes = current.pop(n_nodes)
+
+def _drain(
+    problem: Problem, growth: _Growth, stack: _Stack, small: _Stack | None, *, pairwise: bool
+) -> tuple[_Growth, _Stack | None]:
+    """Work until the stack is empty, setting aside nodes of few rows if there is a `small` stack for them."""
+    n_nodes, chunk_size = _batch_shape(problem, pairwise)
+
+    def split_batch(state: PyTree) -> PyTree:
+        growth, small, stack, nodes = state
         batch = Batch(problem, growth.order, nodes, chunk_size, pairwise)
         verdict = search(batch)
         growth, children = _divide(growth, batch.replace(nodes=nodes.only(verdict.divides)), verdict.splits)
         # A node that draws again has no children, so it takes its left child's place.
-        again = jnp.stack([verdict.draw_again, jnp.zeros_like(verdict.draw_again)], 1).reshape(-1, 1)
+        again = jnp.pad(verdict.draw_again[:, None], [(0, 0), (0, 1)]).reshape(-1, 1)
         waiting = OpenNodes.unpack(jnp.where(again, jnp.repeat(verdict.redrawn.packed(), 2, 0), children.packed()))
-        if pairwise or not has_tiers:
-            return growth, current.push(waiting, waiting.size > 0), later
-        is_large = waiting.size > _FEW_ROWS
-        return growth, current.push(waiting, is_large), later.push(waiting, (waiting.size > 0) & ~is_large)
+        if small is not None:
+            small = small.push(waiting.only(waiting.size <= _FEW_ROWS))
+            waiting = waiting.only(waiting.size > _FEW_ROWS)
+        # Popping before the push would make XLA copy the whole stack at every step.
+        return growth, small, *stack.push(waiting).pop(n_nodes)
 
-    room = min(problem.leaf_capacity, problem.n_rows // 2) + max(
-        _batch_shape(problem, tier)[0] for tier in (False, True)
-    )
-    empty = _Stack(jnp.zeros((room, len(root)), jnp.int32), jnp.int32(0))
-    current, later = _Stack(empty.records.at[:1].set(root.packed()), jnp.int32(1)), empty
-    for pairwise in (False, True) if has_tiers else (False,):
-        state = (growth, current, later)
-        growth, later, current = lax.while_loop(
-            lambda state: state[1].height > 0, partial(split_batch, pairwise), state
-        )
-    return growth
+    return lax.while_loop(lambda state: state[3].size.any(), split_batch, (growth, small, *stack.pop(n_nodes)))[:2]
 
 
 class _Frontier(NamedTuple):
