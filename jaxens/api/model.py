@@ -33,7 +33,7 @@ class Model(Struct):
     @property
     def classes(self) -> np.ndarray | None:
         """The sorted class labels, in the order of the probability columns; None unless the loss classifies."""
-        return self._schema.classes and self._schema.classes.array
+        return None if self._schema.classes is None else self._schema.classes.array
 
     def __call__(self, X: ArrayLike, *, offset: ArrayLike | None = None) -> Any:
         return predict(self, X, offset=offset)

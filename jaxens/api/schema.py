@@ -73,7 +73,7 @@ class Schema(Struct):
             if self.target_shift is not None:
                 leaf = self.target_shift.subtract_from(leaf)
             leaves[index] = _device_targets(name, leaf, loss)
-        return structure.unflatten(leaves), valid
+        return jax.tree.unflatten(structure, leaves), valid
 
 
 def infer_schema(

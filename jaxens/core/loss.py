@@ -2,7 +2,7 @@
 
 import abc
 import math
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -55,7 +55,7 @@ class Loss(Recipe, abc.ABC):
             raise ValueError(f"y must have shape (n,) under {self}, got {jax.tree.map(jnp.shape, y)}")
         return self
 
-    def admits(self, y: Array) -> Array:
+    def admits(self, y: Any) -> Array:
         """Whether each finite target is in the loss's domain. `y` may be a NumPy array."""
         return y == y
 
@@ -71,7 +71,7 @@ class Loss(Recipe, abc.ABC):
         """Combine predictions along their first axis."""
         return weighted_mean(predictions, weights)
 
-    def translate(self, predictions: Array, shift: Array) -> Array:
+    def translate(self, predictions: Array, shift: Any) -> Array:
         """Predictions or scores for targets moved by `shift`. Both may be NumPy arrays."""
         return predictions + shift[(None,) * (predictions.ndim - shift.ndim)]
 

@@ -113,7 +113,7 @@ class Boosting(Wrapper):
             data = data.replace(weights=train[0])
         group_sum = sum_over_all(Row(data.y, data.offset), data.weights)
         start = best_constants(loss, group_sum, data.y, data.offset is not None, as_scores=True)[0]
-        scores = _start_scores(start, data), data.validation and _start_scores(start, data.validation)
+        scores = _start_scores(start, data), None if data.validation is None else _start_scores(start, data.validation)
         best_loss = _validation_loss(loss, scores, data, held_out)
         best_loss = jnp.zeros(()) if best_loss is None else best_loss
         return _State(key, start, held_out, scores, best_loss, jnp.int32(0), jnp.int32(0))

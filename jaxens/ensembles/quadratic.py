@@ -18,9 +18,10 @@ _MOST_GRADIENT_WITHOUT_CURVATURE = 0.05
 
 def line_search_at(loss: OneScore, scores: Array, data: Data, rate: Array) -> LineSearch:
     """The derivatives at the current scores, with a curvature that is safe to divide by."""
-    rows = Row((data.y, scores), loss.select(scores))
+    score = loss.select(scores)
+    rows = Row((data.y, scores), score)
     derivatives = jax.vmap(partial(gradient_and_curvature, loss, smooth=loss.whole.smooth))
-    gradient, curvature = (jnp.where(data.weights > 0, value, 0) for value in derivatives(rows.offset, rows.y))
+    gradient, curvature = (jnp.where(data.weights > 0, value, 0) for value in derivatives(score, rows.y))
     curvature = jnp.where(jnp.isfinite(curvature), curvature, 0)
     tiny = _TINY_CURVATURE * weighted_mean_or_zero(jnp.abs(curvature), data.weights)
     pull = weighted(jnp.abs(gradient), data.weights)

@@ -1,0 +1,30 @@
+"""Settings for the tests, and names for the docstring examples."""
+
+import os
+
+# Most of the suite's time is compilation, and a GPU must be shared among the workers.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import settings
+
+import jaxens as je
+
+jax.config.update("jax_numpy_rank_promotion", "raise")
+settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def doctest_names(doctest_namespace):
+    doctest_namespace.update(jax=jax, jnp=jax.numpy, np=np, je=je)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def release_compiled_programs():
+    """Each program holds many memory mappings, and Linux limits their number."""
+    yield
+    jax.clear_caches()

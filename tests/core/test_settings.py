@@ -1,0 +1,55 @@
+import jax
+import numpy as np
+import pytest
+
+import jaxens as je
+from jaxens.core.settings import feature_count, features_drawn
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: je.tree(max_depth=0), "max_depth must be at least 1"),
+        (lambda: je.tree(max_depth=2.0), "max_depth must be an int"),
+        (lambda: je.tree(max_features="log2"), "max_features must be one of 'sqrt', 'third'"),
+        (lambda: je.tree(max_features=1.5), "max_features, as a fraction, must be above 0"),
+        (lambda: je.tree(l2=-1), "l2 must be finite and not negative"),
+        (lambda: je.tree(l2=[1, 2]), "use jax.vmap"),
+        (lambda: je.tree(n_bins=70_000), "n_bins must be from 2 to 65535"),
+        (lambda: je.bagging(je.tree), r"call it, as in tree\(\)"),
+        (lambda: je.bagging(je.tree(), combine="median"), "combine must be one of"),
+        (lambda: je.boosting(je.tree(), learning_rate=np.nan), "learning_rate must be finite"),
+        (lambda: je.boosting(je.tree(), order=3), "order must be one of 1, 2"),
+        (lambda: je.subsample(je.tree(), fraction=0), "fraction must be above 0"),
+        (lambda: je.losses.quantile([0.9, 0.1]), "levels must be increasing"),
+        (lambda: je.losses.quantile(1), "between 0 and 1"),
+        (lambda: je.losses.tweedie(2), "strictly between 1 and 2"),
+        (lambda: jax.jit(lambda n: je.random_forest(n_members=n))(3), "n_members fixes a shape"),
+        (lambda: features_drawn(9, 4), "X has only 4 columns"),
+    ],
+)
+def test_a_bad_setting_is_named(make, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        make()
+
+
+@pytest.mark.parametrize(
+    ("setting", "count"), [(None, 100), (1, 1), (1.0, 100), (0.29, 29), (1e-9, 1), ("sqrt", 10), ("third", 33)]
+)
+def test_forms_of_max_features(setting, count):
+    assert features_drawn(feature_count(setting), 100) == count
+
+
+def test_look_alikes_are_different_programs():
+    values = [je.losses.logistic(), je.losses.exponential(), je.tree(max_features=1), je.tree(max_features=1.0)]
+    assert [jax.jit(lambda value: value)(value).__repr__() for value in values] == list(map(repr, values))
+    structures = list(map(jax.tree.structure, values))
+    assert sum(a == b for a in structures for b in structures) == len(values)
+
+
+def test_learners_are_immutable_and_print_as_calls():
+    learner = je.boosting(je.tree(max_depth=3, l2=2), n_rounds=7)
+    assert repr(learner) == "boosting(tree(max_depth=3, l2=2), n_rounds=7, learning_rate=0.1)"
+    assert repr(je.losses.quantile([0.1, 0.9])) == "quantile(levels=[0.1, 0.9])"
+    with pytest.raises(AttributeError):
+        learner.n_rounds = 8

@@ -1,0 +1,149 @@
+"""What every learner and transform must do. To cover a new one, add a line to CASES."""
+
+from functools import cache, partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxens as je
+from jaxens.core.learner import Learner
+from tests.helpers import KEY, classification, regression, ridge
+
+losses = je.losses
+# Each case is a learner as a function of a numeric setting from 0 to 1, and a loss.
+CASES = {
+    "constant": (lambda rate: je.constant(), losses.quantile([0.25, 0.5])),
+    "stump": (lambda rate: je.stump(l2=rate), losses.softmax(3)),
+    "tree": (lambda rate: je.tree(min_leaf_weight=10 * rate), losses.normal()),
+    "best-first": (lambda rate: je.tree(max_leaves=6, max_features=2, l2=rate), losses.squared_error()),
+    "bootstrap": (lambda rate: je.bootstrap(ridge, kind="weighted"), losses.squared_error()),
+    "subsample": (lambda rate: je.subsample(ridge, fraction=rate), losses.squared_error()),
+    "subspace": (lambda rate: je.subspace(je.stump(l2=rate), max_features=2), losses.squared_error()),
+    "forest": (lambda rate: je.random_forest(n_members=3, min_leaf_weight=5 * rate), losses.logistic()),
+    "extra-trees": (lambda rate: je.extra_trees(n_members=3, max_depth=2, combine="vote"), losses.softmax(3)),
+    "boosting": (
+        lambda rate: je.gradient_boosting(n_rounds=4, learning_rate=rate, max_depth=2, patience=2),
+        losses.softmax(3),
+    ),
+    "boosted-user": (lambda rate: je.boosting(ridge, n_rounds=3, learning_rate=rate), losses.huber(0.5)),
+    "nested": (
+        lambda rate: je.boosting(je.bagging(je.stump(), n_members=2), n_rounds=3, learning_rate=rate),
+        losses.absolute_error(),
+    ),
+}
+CORE = {"forest", "boosting"}
+N_ROWS = 90
+
+every_case = pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.xdist_group(name), *[pytest.mark.core][: name in CORE]]) for name in CASES],
+)
+assert_close = partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-5)
+
+
+@cache
+def data_for(name):
+    """A third of the rows, scattered, have weight 0 and wild values."""
+    n_classes = getattr(CASES[name][1], "n_labels", None)
+    X, y = regression(N_ROWS) if n_classes is None else classification(N_ROWS, n_classes)
+    rng = np.random.default_rng(1)
+    weights = np.where(rng.permutation(N_ROWS) < 30, 0, rng.uniform(0.5, 2, N_ROWS)).astype(np.float32)
+    X[weights == 0] = rng.choice([1e30, np.nan, -np.inf], (30, 4))
+    return X, np.where(weights > 0, y, np.nan).astype(np.float32), weights
+
+
+def fit_and_predict(name, key, rate, X, y, weights):
+    make, loss = CASES[name]
+    return je.fit(key, make(rate), X, y, loss=loss, weights=weights)(regression(25, seed=5)[0])
+
+
+@cache
+def compiled(name):
+    return jax.jit(partial(fit_and_predict, name))
+
+
+def test_every_kind_of_learner_has_a_case():
+    def concrete(cls):
+        own = {cls} if cls.__module__.startswith("jaxens") and not cls.__subclasses__() else set()
+        return own.union(*map(concrete, cls.__subclasses__()))
+
+    def layers(learner):
+        return {type(learner)} | (layers(learner.learner) if hasattr(learner, "learner") else set())
+
+    assert concrete(Learner) == set().union(*(layers(make(0.5)) for make, _ in CASES.values()))
+
+
+@every_case
+def test_jit_equals_eager_and_weight_zero_equals_no_row(name):
+    X, y, weights = data_for(name)
+    kept = weights > 0
+    eager = fit_and_predict(name, KEY, 0.5, X[kept], y[kept], weights[kept])
+    assert eager.shape == (25, *CASES[name][1].score_shape)
+    assert np.isfinite(eager).all()
+    assert_close(compiled(name)(KEY, 0.5, X, y, weights), eager)
+
+
+@every_case
+def test_vmap_over_keys_weights_and_rates_equals_a_loop(name):
+    X, y, weights = data_for(name)
+    keys, rates = jax.random.split(KEY, 3), [0.3, 0.6, 0.9]
+    all_weights = weights * np.random.default_rng(2).integers(0, 3, (3, N_ROWS)).astype(np.float32)
+    mapped = jax.jit(jax.vmap(compiled(name), (0, 0, None, None, 0)))(keys, jnp.array(rates), X, y, all_weights)
+    assert_close(mapped, [compiled(name)(keys[i], rates[i], X, y, all_weights[i]) for i in range(3)])
+
+
+@every_case
+def test_a_new_rate_or_key_does_not_retrace(name):
+    X, y, weights = data_for(name)
+    make, loss = CASES[name]
+    traces = []
+
+    @jax.jit
+    def count_traces(learner, loss):
+        traces.append(learner)
+
+    for rate in 0.5, 1, np.float32(0.25), jnp.asarray(0.75):
+        count_traces(make(rate), loss)
+    assert len(traces) == 1
+
+    def fit(seed, rate):
+        kept = weights > 0
+        je.fit(jax.random.key(seed), make(rate), X[kept], y[kept], loss=loss, weights=weights[kept])
+
+    def listen(event, duration, **_):
+        traces.extend([event][: "jaxpr_to_mlir" in event])
+
+    fit(0, 0.5)
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        fit(1, 0.25)
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+    assert len(traces) == 1
+
+
+@every_case
+def test_one_key_gives_one_model(name):
+    first, second = (compiled(name)(KEY, 0.5, *data_for(name)) for _ in range(2))
+    np.testing.assert_array_equal(first, second)
+
+
+@every_case
+def test_it_lowers_for_accelerators_without_callbacks(name):
+    for platform in "cuda", "tpu":
+        exported = jax.export.export(compiled(name), platforms=[platform])(KEY, 0.5, *data_for(name))
+        assert exported.platforms == (platform,)
+        assert "callback" not in exported.mlir_module()
+
+
+@every_case
+def test_it_works_under_x64(name):
+    X, y, weights = data_for(name)
+    with jax.enable_x64():
+        predictions = fit_and_predict(name, KEY, 0.5, X, y, weights)
+    assert predictions.dtype == np.float64
+    assert np.isfinite(predictions).all()
+    if name != "bootstrap":  # its draws use floats, which depend on the precision
+        np.testing.assert_allclose(predictions, compiled(name)(KEY, 0.5, X, y, weights), rtol=1e-3, atol=1e-3)

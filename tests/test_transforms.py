@@ -1,0 +1,90 @@
+"""A whole fit under `grad`, `vmap` and `export`, and the block sizes that accelerators get."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxens as je
+from tests.helpers import KEY, classification, fit, regression, ridge
+from tests.reference import finite_difference
+
+
+def cauchy(score, y, scale):
+    return jnp.log1p(((score - y) / scale) ** 2)
+
+
+def two_scores(score, y, scale):
+    return ((y - score[0]) * jnp.exp(-score[1])) ** 2 / scale + score[1]
+
+
+def booster(base):
+    return je.boosting(base, n_rounds=3, learning_rate=0.5)
+
+
+@pytest.mark.parametrize(
+    ("learner", "make_loss"),
+    [
+        (booster(je.tree(max_depth=2, l2=1)), lambda scale: je.losses.squared_error()),
+        (booster(je.stump(l2=1)), lambda scale: je.losses.custom(cauchy, params=scale)),
+        (booster(je.stump()), lambda scale: je.losses.quantile(0.3)),
+        (booster(ridge), lambda scale: je.losses.absolute_error()),
+        (je.random_forest(n_members=2, max_depth=2), lambda scale: je.losses.squared_error()),
+        (je.constant(), lambda scale: je.losses.custom(two_scores, params=scale, n_outputs=2)),
+    ],
+    ids=["newton", "curved-search", "kinked-search", "kinked-multiplier", "forest", "coupled-scores"],
+)
+def test_grad_through_a_fit_matches_finite_differences(learner, make_loss):
+    rng = np.random.default_rng(0)
+    (X, y), X_new = regression(60), regression(20, seed=1)[0]
+
+    @jax.jit
+    def outcome(inputs):
+        weights, y, scale = inputs[:60], inputs[60:120], inputs[120]
+        return jnp.sin(fit(learner, X, y, loss=make_loss(scale), weights=weights)(X_new)).sum()
+
+    with jax.enable_x64():
+        inputs, direction = np.concatenate([rng.uniform(1.1, 2, 60), y, [0.7]]), rng.normal(size=121)
+        gradient = np.asarray(jax.jit(jax.grad(outcome))(inputs))
+        expected = float(finite_difference(outcome, inputs, direction, 1e-7))
+    assert abs(expected) > 0.01
+    np.testing.assert_allclose(gradient @ direction, expected, rtol=1e-3)
+
+
+def test_a_model_passes_through_jit_vmap_grad_and_export():
+    X, y = classification()
+    model = fit(je.gradient_boosting(n_rounds=5, max_depth=2), X, np.array(["no", "yes"])[y], loss=je.losses.logistic())
+    expected = model(X)
+    np.testing.assert_allclose(jax.jit(je.predict)(model, X), expected, rtol=1e-5)
+    np.testing.assert_allclose(jax.vmap(lambda row: model(row[None])[0])(X), expected, rtol=1e-5)
+    restored = jax.export.deserialize(jax.export.export(jax.jit(lambda X: model(X)))(X).serialize())
+    np.testing.assert_allclose(restored.call(X), expected, rtol=1e-5)
+    gradient = jax.grad(lambda model: je.predict_scores(model, X).sum(), allow_int=True)(model).params.members
+    np.testing.assert_allclose(gradient.leaf_values, 0.1 * model.params.members.leaf_weights, rtol=1e-5)
+
+
+def test_a_fit_whose_arguments_are_all_constants_runs_inside_jit():
+    X, y = regression()
+    np.testing.assert_allclose(jax.jit(lambda: fit(ridge, X, y, progress=True)(X))(), fit(ridge, X, y)(X), atol=1e-5)
+
+
+def test_vmap_returns_a_stack_of_models():
+    X, y = regression()
+    models = jax.vmap(lambda key: je.fit(key, je.bootstrap(ridge), X, y))(jax.random.split(KEY, 3))
+    assert jax.vmap(je.predict, (0, None))(models, X).shape == (3, 200)
+    with pytest.raises(ValueError, match="stack of models"):
+        models(X)
+
+
+@pytest.mark.parametrize(
+    "learner", [je.random_forest(n_members=3), je.gradient_boosting(n_rounds=3, max_depth=3)], ids=["forest", "booster"]
+)
+def test_block_sizes_do_not_change_the_model(learner, monkeypatch):
+    X, y = regression(400, missing=0.1)
+    predictions = []
+    for backend in "cpu", "gpu":
+        monkeypatch.setattr(jax, "default_backend", lambda backend=backend: backend)
+        jax.clear_caches()
+        predictions.append(fit(learner, X, y)(X))
+    jax.clear_caches()
+    np.testing.assert_allclose(*predictions, atol=1e-5)

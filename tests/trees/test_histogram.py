@@ -1,0 +1,59 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxens.trees import histogram
+from tests import reference
+
+pytestmark = pytest.mark.core
+BACK_ENDS = [histogram.accumulate, histogram.scatter_by_feature, histogram.replicated_scatter, histogram.one_hot_matmul]
+
+
+def problem(n_rows, n_features, n_nodes, n_bins, n_stats):
+    rng = np.random.default_rng(n_rows)
+    codes = rng.integers(0, n_bins, (n_rows, n_features)).astype(np.min_scalar_type(n_bins - 1))
+    stats = rng.integers(-(2**30) // n_rows, 2**30 // n_rows, (n_rows, n_stats), np.int32)
+    stats[::3] = 0
+    return (
+        histogram.empty_table(n_features, n_nodes, n_bins, n_stats) + 7,
+        codes,
+        rng.integers(0, n_nodes, n_rows, np.int32),
+        stats,
+    )
+
+
+@pytest.mark.parametrize("back_end", BACK_ENDS)
+@pytest.mark.parametrize("shape", [(2, 1, 1, 2, 1), (500, 3, 4, 256, 4), (300, 2, 3, 1000, 5), (40_001, 1, 2, 2, 3)])
+def test_each_back_end_is_exact(back_end, shape):
+    table, *rows = problem(*shape)
+    np.testing.assert_array_equal(jax.jit(back_end)(table, *rows), 7 + reference.histogram(*rows, *shape[2:4]))
+
+
+@pytest.mark.parametrize("shape", [(700, 3, 2, 9, 4), (33_000, 21, 2, 9, 2)], ids=["one-lane", "uneven-lanes"])
+def test_only_counted_rows_are_gathered(shape):
+    table, codes, nodes, stats = problem(*shape)
+    counted = np.random.default_rng(0).random(len(codes)) < 0.2
+    expected = reference.histogram(codes[counted], nodes[counted], stats[counted], *shape[2:4])
+    np.testing.assert_array_equal(
+        jax.jit(histogram.gather_and_scatter)(table, codes, nodes, stats, counted), 7 + expected
+    )
+    np.testing.assert_array_equal(histogram.of_counted_rows(codes, nodes, stats, counted, *shape[2:4]), expected)
+
+
+def test_prefix_sums():
+    table = np.random.default_rng(0).integers(-(2**20), 2**20, (3, 2, 17, 4), np.int32)
+    np.testing.assert_array_equal(
+        histogram.prefix_sums(jnp.asarray(table), 3), table[..., :3].cumsum(2).transpose(2, 3, 0, 1)
+    )
+
+
+def test_each_accelerator_gets_its_own_back_end():
+    cuda, tpu = (
+        jax.export.export(histogram.accumulate, platforms=[platform])(*problem(500, 3, 4, 256, 4)).mlir_module()
+        for platform in ("cuda", "tpu")
+    )
+    assert "stablehlo.scatter" in cuda
+    assert "xf32" not in cuda
+    assert "stablehlo.scatter" not in tpu
+    assert "HIGHEST" in tpu
