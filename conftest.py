@@ -1,9 +1,12 @@
 """Settings for the tests, and names for the docstring examples."""
 
+import importlib.metadata
 import os
 
-# Most of the suite's time is compilation, and a GPU must be shared among the workers.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
+# The suite's time is mostly compilation, which these flags make 3 times faster. XLA_FLAGS="" turns them off.
+if importlib.metadata.version("jaxlib").startswith("0.10."):
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false")
+# Workers share a GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax

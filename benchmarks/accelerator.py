@@ -67,7 +67,11 @@ def fits(scale):
         (X, y), (X_test, y_test) = make_data(int(n_rows * scale), n_features), make_data(20_000, n_features, seed=1)
         models, first, times = race({"ours": partial(fit, learner, X, y)}, 3)
         peer_seconds = timed(partial(peer.fit, X, y))[1]
-        ours = f"{times['ours']:.2f}", f"{first['ours'] - times['ours']:.0f}", f"{log_loss(y_test, models['ours'](X_test)):.4f}"
+        ours = (
+            f"{times['ours']:.2f}",
+            f"{first['ours'] - times['ours']:.0f}",
+            f"{log_loss(y_test, models['ours'](X_test)):.4f}",
+        )
         theirs = f"{peer_seconds:.2f}", f"{log_loss(y_test, peer.predict_proba(X_test)):.4f}"
         print_row(f"{name}, {len(X):,} x {n_features}", *ours, *theirs)
 

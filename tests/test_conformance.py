@@ -1,5 +1,6 @@
 """What every learner and transform must do. To cover a new one, add a line to CASES."""
 
+import re
 from functools import cache, partial
 
 import jax
@@ -135,7 +136,7 @@ def test_it_lowers_for_accelerators_without_callbacks(name):
     for platform in "cuda", "tpu":
         exported = jax.export.export(compiled(name), platforms=[platform])(KEY, 0.5, *data_for(name))
         assert exported.platforms == (platform,)
-        assert "callback" not in exported.mlir_module()
+        assert not re.search(r"custom_call @\S*callback", exported.mlir_module())
 
 
 @every_case

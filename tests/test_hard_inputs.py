@@ -142,7 +142,7 @@ def test_bad_values_under_jit_give_nan_and_a_checkify_error(arguments):
         return fit(je.constant(), X, **({"y": Y} | arguments))(X)
 
     assert np.isnan(jax.jit(predictions)(arguments)).all()
-    assert " must " in checkify.checkify(predictions)(arguments)[0].get()
+    assert " must " in checkify.checkify(jax.jit(predictions))(arguments)[0].get()
 
 
 def test_column_vectors_are_flattened_and_vector_losses_refused():

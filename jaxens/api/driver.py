@@ -4,9 +4,7 @@ Chunks let the host show progress, stop on Ctrl-C, trim each block of members, a
 """
 
 import os
-from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import jax
 import numpy as np
@@ -26,54 +24,51 @@ _MOST_THAT_TRIMMING_SAVES = 16
 
 def run_fit(key: Array, learner: Learner, data: Data, loss: Loss, *, progress: bool) -> PyTree:
     """The fitted parameters."""
+    learner, loss = _on_device((learner, loss))
     arguments = prepare(learner, data), data, loss
     state = None if is_traced((key, learner, arguments)) else _init(learner, key, *arguments)
     # Inside `jit` every argument may be a constant, and only a result shows that there is a trace.
     if state is None or is_traced(state):
         _check_budget(count_bytes(_fit.eval_shape(learner, key, *arguments)))
         return _fit(learner, key, *arguments)
-    chunks = _chunks(learner, len(data.X))
-    traced = _steps.trace(learner, state, chunks[0], *arguments)
-    _check_budget(count_bytes(traced.out_info[1]) * len(chunks) / _MOST_THAT_TRIMMING_SAVES)
+    state, pieces = _run_steps(learner, state, arguments, _chunk_size(learner, len(data.X)), progress)
+    return jax.device_put(trim(jax.device_get(learner.finish(state, pieces, data, loss))))
+
+
+def _run_steps(learner: Learner, state: PyTree, arguments: PyTree, size: int, progress: bool) -> tuple[PyTree, PyTree]:
+    """The last state, and all the pieces on the host. The last chunk may run past the end."""
+    starts, offsets = range(0, learner.n_steps, size), np.arange(size, dtype=np.int32)
+    traced = _steps.trace(learner, state, offsets, *arguments)
+    _check_budget(count_bytes(traced.out_info[1]) * len(starts) / _MOST_THAT_TRIMMING_SAVES)
     # Threads do not inherit JAX's contexts, such as `enable_x64`, so they get a finished executable.
     compiled = traced.lower().compile()
 
-    def run_chunk(state: PyTree, indices: Array) -> tuple[PyTree, PyTree]:
-        state, pieces = compiled(learner, state, indices, *arguments)
-        return state, trim(jax.device_get(pieces))
+    def run_chunk(start: int) -> PyTree:
+        nonlocal state
+        state, pieces = compiled(learner, state, start + offsets, *arguments)
+        return trim(jax.device_get(pieces))
 
-    blocks, largest = [], 0
-    with tqdm(total=learner.n_steps, disable=not progress, desc="fit", unit="step") as bar:
-        for state, pieces in _run_chunks(run_chunk, state, chunks, learner.steps_are_independent):  # noqa: B007, B020
-            blocks.append(pieces)
-            largest = max(largest, count_bytes(pieces))
-            _check_budget(largest * len(chunks))
-            bar.update(min(len(chunks[0]), learner.n_steps - bar.n))
-    pieces = jax.tree.map(lambda *leaves: _concatenate(leaves)[: learner.n_steps], *blocks)
-    del blocks
-    return jax.device_put(trim(jax.device_get(_finish(learner, state, pieces, data, loss))))
+    # XLA grows a deep tree on one core, and calls from one thread run in turn.
+    side_by_side = learner.steps_are_independent and tuned_for_cpu()
+    blocks = []
+    with ThreadPoolExecutor(_n_cores()) as pool, tqdm(total=learner.n_steps, disable=not progress, desc="fit") as bar:
+        for block in (pool.map if side_by_side else map)(run_chunk, starts):
+            _check_budget(count_bytes(block) * len(starts))
+            blocks.append(block)
+            bar.update(min(size, learner.n_steps - bar.n))
+    return state, jax.tree.map(lambda *leaves: _concatenate(leaves)[: learner.n_steps], *blocks)
 
 
-def _chunks(learner: Learner, n_rows: int) -> list[Any]:
-    """Step indices in equal chunks. The last may run past the end."""
-    most = max(1, min(16, 2**22 // n_rows) if tuned_for_cpu() else min(128, 2**28 // n_rows))
+def _chunk_size(learner: Learner, n_rows: int) -> int:
+    most = min(16, 2**22 // n_rows) if tuned_for_cpu() else min(128, 2**28 // n_rows)
     if tuned_for_cpu() and learner.steps_are_independent:
-        most = max(1, min(most, 2**15 // n_rows, learner.n_steps // (4 * _n_cores())))
-    size = even_block(learner.n_steps, most)
-    return [np.arange(first, first + size, dtype=np.int32) for first in range(0, learner.n_steps, size)]
+        most = min(most, 2**15 // n_rows, learner.n_steps // (4 * _n_cores()))
+    return even_block(learner.n_steps, max(most, 1))
 
 
-def _run_chunks(
-    run: Callable[[PyTree, Array], tuple[PyTree, PyTree]], state: PyTree, chunks: list[Array], independent: bool
-) -> Iterator[tuple[PyTree, PyTree]]:
-    if independent and tuned_for_cpu():
-        # XLA grows a tree on one core, and calls from one thread run in turn.
-        with ThreadPoolExecutor(_n_cores()) as pool:
-            yield from pool.map(lambda indices: run(state, indices), chunks)
-        return
-    for indices in chunks:
-        state, pieces = run(state, indices)
-        yield state, pieces
+def _on_device(settings: PyTree) -> PyTree:
+    """Fix the precision of settings. The copy is because JAX remembers an array's from before `enable_x64`."""
+    return jax.tree.map(lambda leaf: leaf if isinstance(leaf, Array) else jax.device_put(np.array(leaf)), settings)
 
 
 def _n_cores() -> int:
@@ -111,8 +106,3 @@ def _init(learner: Learner, key: Array, prepared: PyTree, data: Data, loss: Loss
 @jax.jit
 def _steps(learner: Learner, state: PyTree, indices: Array, prepared: PyTree, data: Data, loss: Loss) -> PyTree:
     return learner.steps(state, indices, prepared, data, loss)
-
-
-@jax.jit
-def _finish(learner: Learner, state: PyTree, pieces: PyTree, data: Data, loss: Loss) -> PyTree:
-    return learner.finish(state, pieces, data, loss)

@@ -101,7 +101,7 @@ class Learner(Recipe, abc.ABC):
         return state, jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], self.fit(state, prepared, data, loss))
 
     def finish(self, state: PyTree, pieces: PyTree, data: Data, loss: Loss) -> PyTree:
-        """The parameters, from the last state and the stack of all pieces."""
+        """The parameters, from the last state and the stack of all pieces, which may be NumPy arrays."""
         return jax.tree.map(lambda leaf: leaf[0], pieces)
 
 

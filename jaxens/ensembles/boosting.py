@@ -138,13 +138,7 @@ class Boosting(Wrapper):
 
     def finish(self, state: _State, pieces: PyTree, data: Data, loss: Loss) -> FittedRounds:
         members, step_sizes, losses = pieces
-        index = jnp.arange(self.n_rounds)
-        train_loss, validation_loss = jax.tree.map(
-            lambda each: jnp.where(index < state.rounds_run, each, jnp.nan), losses
-        )
-        step_sizes = jnp.where((index < state.best_round)[:, None], step_sizes, 0)
-        # Early stopping would otherwise hide a round that failed.
-        start = jnp.where(jnp.isnan(losses[0]).any(), jnp.nan, state.start)
+        start, step_sizes, (train_loss, validation_loss) = _settle(state, step_sizes, losses)
         return FittedRounds(
             start, members, step_sizes, train_loss, validation_loss, state.best_round, state.rounds_run, loss
         )
@@ -233,6 +227,16 @@ def _without_curvature(data: Data) -> Data:
     """Inside another booster, the outer curvature is part of each row's weight."""
     validation = data.validation and _without_curvature(data.validation)
     return data.replace(weights=data.weights_with_curvature(), curvature=None, validation=validation)
+
+
+@jax.jit
+def _settle(state: _State, step_sizes: Array, losses: PyTree) -> tuple[Array, Array, PyTree]:
+    """Silence the rounds after the best, and blank the losses of those not run."""
+    index = jnp.arange(len(step_sizes))
+    # Early stopping would otherwise hide a round that failed.
+    start = jnp.where(jnp.isnan(losses[0]).any(), jnp.nan, state.start)
+    history = jax.tree.map(lambda each: jnp.where(index < state.rounds_run, each, jnp.nan), losses)
+    return start, jnp.where((index < state.best_round)[:, None], step_sizes, 0), history
 
 
 @jax.jit

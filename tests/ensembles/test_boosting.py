@@ -35,12 +35,13 @@ def test_it_matches_lightgbm_on_binned_data(objective, loss, limits):
     features = np.clip((features * 5).round() + 16, 1, 31)
     y = {"l2": y, "binary": y > 0, "poisson": np.exp(y / 2).round()}[objective]
     # LightGBM estimates a leaf's row count from its curvature, so a limit on rows is comparable only under l2.
-    l2, least = (2, 10) if objective == "l2" else (0, 1)
-    settings = {"objective": objective, "lambda_l2": l2, "min_data_in_leaf": least * (least > 1), "verbose": -1}
+    # With a penalty its search is not exact, so the NumPy reference checks `l2`.
+    least = 10 if objective == "l2" else 0
+    settings = {"objective": objective, "min_data_in_leaf": least, "verbose": -1}
     settings |= {"max_depth": limits.get("max_depth", -1), "num_leaves": limits.get("max_leaves", 64)}
     settings |= {"min_data_in_bin": 1, "poisson_max_delta_step": 1e-12, "learning_rate": 0.2, "num_threads": 1}
     peer = lightgbm.train(settings, lightgbm.Dataset(features, y), 15)
-    learner = je.boosting(je.tree(l2=l2, min_leaf_weight=least, **limits), n_rounds=15, learning_rate=0.2)
+    learner = je.boosting(je.tree(min_leaf_weight=least, **limits), n_rounds=15, learning_rate=0.2)
     scores = je.predict_scores(fit(learner, features, y, loss=loss), features)
     np.testing.assert_allclose(scores, peer.predict(features, raw_score=True), atol=1e-4)
 
