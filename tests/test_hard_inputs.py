@@ -114,7 +114,10 @@ BAD_VALUES = [
     ({"weights": np.zeros(200)}, "weights are all zero"),
     ({"offset": with_value(Y, np.nan)}, "offset must be finite .* row 7"),
     ({"y": with_value(np.arange(200) % 3, 3), "loss": losses.softmax(3)}, "y must be a whole number .* row 7 is 3"),
-    ({"y": with_value(np.arange(200) % 2, 2), "loss": losses.logistic()}, "y must be from 0 to 1 .* row 7 is 2"),
+    (
+        {"y": with_value(np.arange(200) % 2, 2), "loss": losses.logistic()},
+        "y must be from 0 to 1 .*use softmax.* row 7 is 2",
+    ),
     ({"y": with_value(Y**2, -1), "loss": losses.poisson()}, "y must be .* not negative under poisson.* row 7"),
     ({"y": with_value(Y**2, 0), "loss": losses.gamma()}, "y must be .* positive under gamma.* row 7"),
 ]

@@ -68,6 +68,18 @@ def test_a_fit_whose_arguments_are_all_constants_runs_inside_jit():
     np.testing.assert_allclose(jax.jit(lambda: fit(ridge, X, y, progress=True)(X))(), fit(ridge, X, y)(X), atol=1e-5)
 
 
+@pytest.mark.core
+def test_vmap_over_a_value_that_a_function_closes_over():
+    X, y = regression()
+
+    def train_loss(rate):
+        return je.evaluate(fit(je.boosting(ridge, n_rounds=1, learning_rate=lambda _: rate), X, y), X, y)
+
+    np.testing.assert_allclose(
+        jax.vmap(train_loss)(jnp.array([0.0, 1.0])), [y.var(), je.evaluate(fit(ridge, X, y), X, y)], rtol=1e-4
+    )
+
+
 def test_vmap_returns_a_stack_of_models():
     X, y = regression()
     models = jax.vmap(lambda key: je.fit(key, je.bootstrap(ridge), X, y))(jax.random.split(KEY, 3))

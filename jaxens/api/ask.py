@@ -69,7 +69,9 @@ def staged_predict(model: Model, X: ArrayLike, *, offset: ArrayLike | None = Non
 def oob_predict(model: Model, X: ArrayLike, *, offset: ArrayLike | None = None) -> Any:
     """For the training `X`, each row's prediction by the members that did not see it; NaN if all did."""
     features, offset, valid = inputs_for(model, X, offset)
-    return deliver(model, X, _out_of_bag(*_unwrap_bagged(model, features), offset)[0], valid)
+    predictions, has_votes = _out_of_bag(*_unwrap_bagged(model, features), offset)
+    _require_out_of_bag(has_votes)
+    return deliver(model, X, predictions, valid)
 
 
 def evaluate(
@@ -106,8 +108,7 @@ def oob_evaluate(
     data, valid = checked_model(model)._schema.data(model.loss, X, y, weights, offset)
     predictions, has_votes = _out_of_bag(*_unwrap_bagged(model, data.X), data.offset)
     data = data.replace(weights=data.weights * has_votes)
-    if not is_traced(data.weights) and not data.weights.any():
-        raise ValueError("no row is out of bag: the members must resample rows, as in bagging or random_forest")
+    _require_out_of_bag(data.weights)
     predictions = jnp.where(per_row(has_votes, predictions), predictions, predictions[has_votes.argmax()][None])
     if metric is not None:
         return _apply_metric(metric, model, deliver(model, X, predictions), y, data, valid)
@@ -127,6 +128,11 @@ def _apply_metric(metric: Metric, model: Model, predictions: Any, y: PyTree, dat
     if not is_traced(valid) and valid:
         return result
     return jax.tree.map(lambda value: value * jnp.where(valid, 1, jnp.nan), result)
+
+
+def _require_out_of_bag(weights: Array) -> None:
+    if not is_traced(weights) and not np.asarray(weights).any():
+        raise ValueError("no row is out of bag: the members must leave rows out, as in bagging or random_forest")
 
 
 def _unwrap(model: Model, X: Array, kind: type[_Ensemble], need: str) -> tuple[_Ensemble, PyTree, Array]:

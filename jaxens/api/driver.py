@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import numpy as np
 from jax import Array
+from jax.stages import Traced
 from tqdm.auto import tqdm
 
 from jaxens.core.blocks import even_block, tuned_for_cpu
@@ -24,24 +25,32 @@ _MOST_THAT_TRIMMING_SAVES = 16
 
 def run_fit(key: Array, learner: Learner, data: Data, loss: Loss, *, progress: bool) -> PyTree:
     """The fitted parameters."""
-    learner, loss = _on_device((learner, loss))
     arguments = prepare(learner, data), data, loss
-    state = None if is_traced((key, learner, arguments)) else _init(learner, key, *arguments)
-    # Inside `jit` every argument may be a constant, and only a result shows that there is a trace.
-    if state is None or is_traced(state):
-        _check_budget(count_bytes(_fit.eval_shape(learner, key, *arguments)))
-        return _fit(learner, key, *arguments)
-    state, pieces = _run_steps(learner, state, arguments, _chunk_size(learner, len(data.X)), progress)
-    return jax.device_put(trim(jax.device_get(learner.finish(state, pieces, data, loss))))
+    size = _chunk_size(learner, len(data.X))
+    if not is_traced((key, learner, arguments)):
+        # A trace may also show only in a result, inside `jit`, or in a value that a user's function closes over.
+        state = _init(learner, key, *arguments)
+        inputs = learner, state, np.arange(size, dtype=np.int32), *arguments
+        if not is_traced(state) and not _closes_over_tracers(chunk := _steps.trace(*inputs), inputs):
+            state, pieces = _run_steps(chunk, learner, state, arguments, size, progress)
+            return jax.device_put(trim(jax.device_get(learner.finish(state, pieces, data, loss))))
+    _check_budget(count_bytes(_fit.eval_shape(learner, key, *arguments)))
+    return _fit(learner, key, *arguments)
 
 
-def _run_steps(learner: Learner, state: PyTree, arguments: PyTree, size: int, progress: bool) -> tuple[PyTree, PyTree]:
+def _closes_over_tracers(chunk: Traced, inputs: PyTree) -> bool:
+    return is_traced(chunk.jaxpr.consts) or len(chunk.jaxpr.in_avals) > len(jax.tree.leaves(inputs))
+
+
+def _run_steps(
+    chunk: Traced, learner: Learner, state: PyTree, arguments: PyTree, size: int, progress: bool
+) -> tuple[PyTree, PyTree]:
     """The last state, and all the pieces on the host. The last chunk may run past the end."""
     starts, offsets = range(0, learner.n_steps, size), np.arange(size, dtype=np.int32)
-    traced = _steps.trace(learner, state, offsets, *arguments)
-    _check_budget(count_bytes(traced.out_info[1]) * len(starts) / _MOST_THAT_TRIMMING_SAVES)
+    fewest_chunks = 1 if learner.may_stop_early else len(starts)
+    _check_budget(count_bytes(chunk.out_info[1]) * fewest_chunks / _MOST_THAT_TRIMMING_SAVES)
     # Threads do not inherit JAX's contexts, such as `enable_x64`, so they get a finished executable.
-    compiled = traced.lower().compile()
+    compiled = chunk.lower().compile()
 
     def run_chunk(start: int) -> PyTree:
         nonlocal state
@@ -53,9 +62,11 @@ def _run_steps(learner: Learner, state: PyTree, arguments: PyTree, size: int, pr
     blocks = []
     with ThreadPoolExecutor(_n_cores()) as pool, tqdm(total=learner.n_steps, disable=not progress, desc="fit") as bar:
         for block in (pool.map if side_by_side else map)(run_chunk, starts):
-            _check_budget(count_bytes(block) * len(starts))
             blocks.append(block)
+            _check_budget(count_bytes(block) * max(fewest_chunks, len(blocks)))
             bar.update(min(size, learner.n_steps - bar.n))
+            if learner.may_stop_early and learner.is_done(state):
+                break
     return state, jax.tree.map(lambda *leaves: _concatenate(leaves)[: learner.n_steps], *blocks)
 
 
@@ -64,11 +75,6 @@ def _chunk_size(learner: Learner, n_rows: int) -> int:
     if tuned_for_cpu() and learner.steps_are_independent:
         most = min(most, 2**15 // n_rows, learner.n_steps // (4 * _n_cores()))
     return even_block(learner.n_steps, max(most, 1))
-
-
-def _on_device(settings: PyTree) -> PyTree:
-    """Fix the precision of settings. The copy is because JAX remembers an array's from before `enable_x64`."""
-    return jax.tree.map(lambda leaf: leaf if isinstance(leaf, Array) else jax.device_put(np.array(leaf)), settings)
 
 
 def _n_cores() -> int:

@@ -1,5 +1,6 @@
 """Fitting."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -14,8 +15,10 @@ from jaxens.api.schema import Schema, infer_schema
 from jaxens.core import columns
 from jaxens.core.columns import ArrayLike, Validity
 from jaxens.core.data import Data
+from jaxens.core.derivatives import gradient
+from jaxens.core.groups import Row, sum_over_all
 from jaxens.core.learner import Learner, checked_learner
-from jaxens.core.loss import Loss
+from jaxens.core.loss import Loss, search_start
 from jaxens.core.pytree import PyTree, is_traced
 
 
@@ -61,14 +64,20 @@ def fit(
     schema, loss = infer_schema(learner, loss, X, y, weights)
     data, valid = schema.data(loss, X, y, weights, offset)
     held_out, held_out_valid = _validation_data(schema, loss, validation, offset is not None)
-    data = data.replace(groups=columns.codes("groups", groups, len(data.X)), validation=held_out)
+    row_weights = columns.weights("weights", weights, len(data.X))[0]
+    data = data.replace(groups=columns.codes("groups", groups, len(data.X), row_weights > 0), validation=held_out)
+    loss = loss.scaled_to(data.y, data.weights)
     jax.eval_shape(loss, jnp.zeros(loss.score_shape), jax.tree.map(_one_row, data.y))
     if not is_traced((learner, weights)):
-        learner.warn_about(columns.weights("weights", weights, len(data.X))[0], loss)
+        learner.warn_about(row_weights, loss)
+    learner, loss = _on_device((learner, loss))
     params = run_fit(key, learner, data, loss, progress=progress)
     if not is_traced((params, data, loss)):
-        inner, inner_params, _ = learner.unwrap(params, data.X[:0])
-        inner.review(inner_params, data, loss)
+        if not loss.smooth and data.has_varied_targets() and not _has_slope(loss, data):
+            warnings.warn(
+                f"every gradient of {loss} is 0 at the start, so there is nothing to learn from", stacklevel=2
+            )
+        learner.review(params, data, loss)
     return Model(learner, loss, params, jnp.asarray(valid & held_out_valid), schema)
 
 
@@ -81,6 +90,18 @@ def _checked_key(key: Any) -> Array:
             f"key must be one random key, such as jax.random.key(0), got {type(key).__name__} {shape or ''}"
         )
     return key
+
+
+@jax.jit
+def _has_slope(loss: Loss, data: Data) -> Array:
+    rows = Row(data.y, data.offset)
+    start = search_start(loss, sum_over_all(rows, data.weights), data.y)[0]
+    return jax.vmap(lambda row: gradient(loss, row.score(start), row.y, smooth=False))(rows).any()
+
+
+def _on_device(settings: PyTree) -> PyTree:
+    """Fix the precision of settings. The copy is because JAX remembers an array's from before `enable_x64`."""
+    return jax.tree.map(lambda leaf: leaf if isinstance(leaf, Array) else jax.device_put(np.array(leaf)), settings)
 
 
 def _one_row(leaf: Array) -> jax.ShapeDtypeStruct:

@@ -154,7 +154,7 @@ def _as_loss(loss: Any, y: PyTree) -> Loss:
             f"y is {getattr(y, 'dtype', 'not one array')}, so choose a loss: loss=je.losses.logistic() for two "
             "classes, softmax() for more, poisson() for counts, or squared_error() for measurements"
         )
-    if getattr(loss, "__module__", "").startswith("jaxens.losses"):
+    if str(getattr(loss, "__module__", "")).startswith("jaxens.losses"):
         raise TypeError(f"loss is a factory; call it, as in je.losses.{loss.__name__}()")
     if not callable(loss):
         raise TypeError(f"loss must come from je.losses or be a function of (score, y), got {loss!r}")

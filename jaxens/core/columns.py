@@ -32,6 +32,8 @@ def as_array(name: str, value: ArrayLike) -> Any:
 
 def as_numbers(name: str, value: ArrayLike) -> Any:
     array = as_array(name, value)
+    if array.dtype == object and hasattr(value, "columns"):
+        return np.stack([as_numbers(f"column {title!r} of {name}", value[title]) for title in value.columns], 1)
     if array.dtype == object:
         try:
             return array.astype(float)
@@ -95,14 +97,17 @@ def weights(name: str, value: ArrayLike | None, n: int) -> tuple[Any, Validity]:
     return array, valid & usable
 
 
-def codes(name: str, labels: ArrayLike | None, n: int) -> Array | None:
-    """Labels of any kind as int32 codes from 0 to at most n - 1, in sorted order."""
+def codes(name: str, labels: ArrayLike | None, n: int, counted: Any) -> Array | None:
+    """Labels of any kind as int32 codes from 0 to at most n - 1. Rows that are not `counted` may hold anything."""
     if labels is None:
         return None
     array = known(column(name, labels, n))
     if is_traced(array):
         return jnp.unique(array, return_inverse=True, size=n)[1].astype(jnp.int32)
-    return jnp.asarray(np.searchsorted(distinct(name, array), array), jnp.int32)
+    counted = np.ones(n, bool) if is_traced(counted) else np.asarray(counted)
+    result = np.zeros(n, np.int32)
+    result[counted] = np.searchsorted(distinct(name, array, counted), array[counted])
+    return jnp.asarray(result)
 
 
 def distinct(name: str, labels: np.ndarray, counted: np.ndarray | None = None) -> np.ndarray:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+import jax
+import numpy as np
 from jax import Array
 
 from jaxens.core.arrays import divide
@@ -36,6 +38,10 @@ class Data(Struct):
     def map_features(self, fn: Callable[[Array], Array]) -> "Data":
         """Apply `fn` to the training and the validation features."""
         return self.replace(X=fn(self.X), validation=self.validation and self.validation.map_features(fn))
+
+    def has_varied_targets(self) -> bool:
+        """Whether the rows' targets differ. Their values must be known."""
+        return any((leaf != leaf[:1]).any() for leaf in map(np.asarray, jax.tree.leaves(self.y)))
 
     def weights_with_curvature(self) -> Array:
         """Each row's say in the loss. The total is still that of `weights`."""

@@ -55,7 +55,7 @@ class Learner(Recipe, abc.ABC):
         """Warn if these weights defeat the learner's settings. Called only when their values are known."""
 
     def review(self, params: PyTree, data: Data, loss: Loss) -> None:
-        """Warn or raise if the fit went wrong. Called only when the values are known."""
+        """Warn or raise if the fit went wrong. Called only when values are known; `params` may be a stack."""
 
     def fit_predict(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> tuple[PyTree, Array]:
         """`fit`, and the predictions on all of `data.X`."""
@@ -90,6 +90,15 @@ class Learner(Recipe, abc.ABC):
     @property
     def steps_are_independent(self) -> bool:
         """Whether `steps` leaves the state as it is, so that chunks may run side by side."""
+        return False
+
+    @property
+    def may_stop_early(self) -> bool:
+        """Whether to ask `is_done` between chunks. If so, `finish` may get fewer than `n_steps` pieces."""
+        return False
+
+    def is_done(self, state: PyTree) -> Array | bool:
+        """Whether more steps would change nothing."""
         return False
 
     def init(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> PyTree:

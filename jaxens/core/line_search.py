@@ -5,32 +5,12 @@ from jax import Array
 
 from jaxens.core.arrays import divide
 from jaxens.core.groups import GroupSum, Row, sum_over_all, sum_over_segments
-from jaxens.core.loss import Loss
 from jaxens.core.minimize import descend
-from jaxens.core.pytree import PyTree, Struct
+from jaxens.core.one_score import OneScore
+from jaxens.core.pytree import Struct
 from jaxens.core.sums import segment_totals, total, weighted
 
 _SUFFICIENT_DECREASE = 0.1
-
-
-class OneScore(Struct):
-    """A loss as a function of score number `index` alone. Its target is the pair (y, all the scores)."""
-
-    whole: Loss
-    index: Array
-
-    def __call__(self, score: Array, target: tuple[PyTree, Array]) -> Array:
-        y, scores = target
-        return self.whole(self.substitute(scores, score), y)
-
-    def substitute(self, scores: Array, score: Array) -> Array:
-        if not self.whole.score_shape:
-            return score
-        is_index = jnp.arange(self.whole.n_scores) == self.index
-        return jnp.where(jnp.broadcast_to(is_index, scores.shape), score[..., None], scores)
-
-    def select(self, scores: Array) -> Array:
-        return scores[..., self.index] if self.whole.score_shape else scores
 
 
 class LineSearch(Struct):

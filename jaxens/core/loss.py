@@ -24,6 +24,7 @@ class Loss(Recipe, abc.ABC):
         smooth: There are no kinks, so one evaluation of the gradient is enough.
         quadratic: A Newton step is exact, so boosting need not check it.
         separable: The loss is a sum of one term for each score.
+        couples_by_logsumexp: Each score depends on the others only through their logsumexp.
         keeps_integer_targets: An integer or boolean `y` reaches the loss as it is, not as floats.
         domain: The targets that `admits` accepts, in words.
     """
@@ -33,6 +34,7 @@ class Loss(Recipe, abc.ABC):
     smooth: ClassVar[bool] = False
     quadratic: ClassVar[bool] = False
     separable: ClassVar[bool] = False
+    couples_by_logsumexp: ClassVar[bool] = False
     keeps_integer_targets: ClassVar[bool] = False
     domain: ClassVar[str] = "finite"
 
@@ -54,6 +56,17 @@ class Loss(Recipe, abc.ABC):
         if not hasattr(y, "shape") or y.ndim != 1:
             raise ValueError(f"y must have shape (n,) under {self}, got {jax.tree.map(jnp.shape, y)}")
         return self
+
+    def scaled_to(self, y: PyTree, weights: Array) -> Self:
+        """This loss, with whatever the spread of the checked training targets decides."""
+        return self
+
+    def along(self, index: Array, score: Array, y: PyTree, others: Any) -> Array:
+        """One row's loss as a function of one of several scores, up to a constant and a positive factor.
+
+        `others` is None if the loss is `separable`, their logsumexp if it couples by that, and else all the scores.
+        """
+        return self(jnp.where(jnp.arange(self.n_scores) == index, score, others), y)
 
     def admits(self, y: Any) -> Array:
         """Whether each finite target is in the loss's domain. `y` may be a NumPy array."""
@@ -115,12 +128,12 @@ def best_constants(
     predictions = loss.closed_form(group_sum, jax.tree.map(lambda leaf: leaf[0], y), has_offset)
     if predictions is not None:
         return loss.link(predictions) if as_scores else predictions
-    start = _search_start(loss, group_sum, y)
+    start = search_start(loss, group_sum, y)
     scores = minimize(loss, group_sum, start, separable=loss.separable, differentiable=differentiable)
     return scores if as_scores else loss.inverse_link(scores)
 
 
-def _search_start(loss: Loss, group_sum: GroupSum, y: PyTree) -> Array:
+def search_start(loss: Loss, group_sum: GroupSum, y: PyTree) -> Array:
     """0, or the mean target where that is better: far from the data a bounded loss has no slope to follow."""
     zero = jnp.zeros(jax.eval_shape(lambda: group_weights(group_sum)).shape + loss.score_shape)
     if not isinstance(y, jax.Array) or y.shape[1:] != loss.score_shape:

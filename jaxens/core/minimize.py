@@ -55,7 +55,9 @@ def minimize(loss: RowLoss, group_sum: GroupSum, start: Array, *, separable: boo
         ends = lax.while_loop(lambda state: state[3] & (state[0] < _MAX_SWEEPS), sweep_again, first)[1]
     if differentiable:
         ends = lax.map(partial(_differentiable, on_vectors, group_sum, separable=separable), ends)
-    return ends.mean(0).reshape(start.shape)
+    # A search that saw only NaN has not moved, and its start must not pass for a minimiser.
+    heights = group_sum(lambda value, row: on_vectors(value, row)[None], lax.stop_gradient(ends.mean(0)))
+    return jnp.where(jnp.isfinite(heights), ends.mean(0), jnp.nan).reshape(start.shape)
 
 
 def _on_vectors(loss: RowLoss, score_shape: tuple[int, ...]) -> RowLoss:

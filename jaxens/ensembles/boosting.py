@@ -11,14 +11,14 @@ import numpy as np
 from jax import Array, lax
 
 from jaxens.core import settings
-from jaxens.core.arrays import next_power_of_two, per_row
+from jaxens.core.arrays import next_power_of_two, pad_rows, per_row
 from jaxens.core.blocks import map_row_blocks
 from jaxens.core.data import Data
-from jaxens.core.derivatives import gradient
 from jaxens.core.groups import Row, sum_over_all
 from jaxens.core.learner import Learner, checked_learner, fit_in_steps
-from jaxens.core.line_search import OneScore
+from jaxens.core.line_search import LineSearch
 from jaxens.core.loss import Loss, best_constants
+from jaxens.core.one_score import OneScore, Turn, take_turns
 from jaxens.core.pytree import PyTree, static
 from jaxens.core.settings import Number
 from jaxens.core.sums import total
@@ -26,7 +26,7 @@ from jaxens.core.trimming import Trimmable
 from jaxens.ensembles.quadratic import line_search_at, pseudo_residuals
 from jaxens.ensembles.wrapper import Wrapper
 from jaxens.losses import squared_error
-from jaxens.sampling._folds import Holdout
+from jaxens.sampling._folds import Folds, Holdout
 from jaxens.sampling._units import Units
 
 Schedule = Callable[[Array], Array]
@@ -58,18 +58,24 @@ class FittedRounds(Trimmable):
     def stopped_early(self) -> Array:
         return self.rounds_run < self.train_loss.shape[-1]
 
+    @property
+    def stored_step_sizes(self) -> Array:
+        """Those of the rounds that `members` holds."""
+        leaves = jax.tree.leaves(self.members)
+        return self.step_sizes[: len(leaves[0])] if leaves else self.step_sizes
+
     def trimmed(self) -> Self:
         kept = (*[slice(None)] * self.best_round.ndim, slice(next_power_of_two(int(self.best_round.max()))))
         return self.replace(members=jax.tree.map(lambda leaf: leaf[kept].copy(), self.members))
 
 
 class _State(NamedTuple):
-    """Between rounds. The scores, of the training rows and of the validation rows, include the offsets."""
+    """Between rounds. `scores` has an entry for each of `_tracked`, and includes the offsets."""
 
     key: Array
     start: Array
-    held_out: tuple[Array, Array] | None
-    scores: tuple[Array, Array | None]
+    held_out: Folds | None
+    scores: list[Array]
     best_loss: Array
     best_round: Array
     rounds_run: Array
@@ -99,102 +105,110 @@ class Boosting(Wrapper):
     def n_steps(self) -> int:
         return self.n_rounds
 
+    @property
+    def may_stop_early(self) -> bool:
+        return self.patience is not None
+
     def fit(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> FittedRounds:
         return fit_in_steps(self, key, prepared, data, loss)
 
     def init(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> _State:
         holdout_key, key = jax.random.split(key)
-        data, held_out = _without_curvature(data), None
+        held_out = None
         if self.validation_fraction is not None and data.validation is None:
-            train, test = Holdout(self.validation_fraction).divide(
-                holdout_key, Units.of(data.weights, data.groups), None
-            )
-            held_out = train[0], test[0]
-            data = data.replace(weights=train[0])
-        group_sum = sum_over_all(Row(data.y, data.offset), data.weights)
+            held_out = Holdout(self.validation_fraction).divide(holdout_key, Units.of(data.weights, data.groups), None)
+            data = data.replace(weights=held_out.train[0])
+        group_sum = sum_over_all(Row(data.y, data.offset), data.weights_with_curvature())
         start = best_constants(loss, group_sum, data.y, data.offset is not None, as_scores=True)[0]
-        scores = _start_scores(start, data), None if data.validation is None else _start_scores(start, data.validation)
-        best_loss = _validation_loss(loss, scores, data, held_out)
-        best_loss = jnp.zeros(()) if best_loss is None else best_loss
+        scores = [_start_scores(start, rows) for rows in _tracked(data)]
+        best_loss = _mean_losses(loss, scores, data, held_out)[-1]
         return _State(key, start, held_out, scores, best_loss, jnp.int32(0), jnp.int32(0))
 
+    def is_done(self, state: _State) -> Array:
+        last = self.n_rounds if self.patience is None else jnp.minimum(self.n_rounds, state.best_round + self.patience)
+        return state.rounds_run >= last
+
     def steps(self, state: _State, indices: Array, prepared: PyTree, data: Data, loss: Loss) -> tuple[_State, PyTree]:
-        data = _without_curvature(data)
         if state.held_out is not None:
-            data = data.replace(weights=state.held_out[0])
+            data = data.replace(weights=state.held_out.train[0])
         # Without a checkpoint, `grad` would keep every round's temporaries.
         run = jax.jit(jax.checkpoint(partial(self._round, prepared, data, loss), prevent_cse=False))
 
-        def run_if_due(state: _State, index: Array) -> tuple[_State, PyTree]:
-            def skip(state: _State, index: Array) -> tuple[_State, PyTree]:
-                return state, jax.tree.map(jnp.zeros_like, run.eval_shape(state, index)[1])
+        def skip(state: _State, index: Array) -> tuple[_State, PyTree]:
+            return state, jax.tree.map(jnp.zeros_like, run.eval_shape(state, index)[1])
 
-            is_due = index < self.n_rounds
-            if self.patience is not None:
-                is_due &= index < state.best_round + self.patience
-            return lax.cond(is_due, run, skip, state, index)
-
-        return lax.scan(run_if_due, state, indices)
+        return lax.scan(lambda state, index: lax.cond(self.is_done(state), skip, run, state, index), state, indices)
 
     def finish(self, state: _State, pieces: PyTree, data: Data, loss: Loss) -> FittedRounds:
         members, step_sizes, losses = pieces
-        start, step_sizes, (train_loss, validation_loss) = _settle(state, step_sizes, losses)
+        start, step_sizes, (train_loss, *held_out) = _settle(state, step_sizes, losses, self.n_rounds)
+        validation_loss = held_out[0] if held_out else None
         return FittedRounds(
             start, members, step_sizes, train_loss, validation_loss, state.best_round, state.rounds_run, loss
         )
 
     def review(self, params: FittedRounds, data: Data, loss: Loss) -> None:
-        history = np.asarray(params.train_loss)[: int(params.rounds_run)]
-        if not np.isfinite(history).all():
+        was_run = np.arange(self.n_rounds) < np.asarray(params.rounds_run).reshape(-1, 1)
+        history = np.asarray(params.train_loss).reshape(was_run.shape)
+        if (failed := was_run & ~np.isfinite(history)).any():
             raise FloatingPointError(
-                f"boosting failed in round {np.isfinite(history).argmin() + 1}: the loss {loss}, its gradient or the "
-                "base learner's prediction is NaN or infinite. Check the loss at every score, and lower the rate."
+                f"boosting failed in round {failed.any(0).argmax() + 1}: the loss {loss}, its gradient or the base "
+                "learner's prediction is NaN or infinite. Check the loss at every score, and lower the rate."
             )
-        if np.ptp(history) == 0 and _has_no_gradient(loss, params.start, data):
-            warnings.warn(f"every gradient of {loss} is 0 at the start, so boosting learned nothing", stacklevel=3)
+        if self.patience is not None and not np.isfinite(np.asarray(params.validation_loss)).any():
+            raise ValueError(
+                "patience has no validation loss to follow: there are too few rows or groups to hold any out, or the "
+                "loss is not finite on them"
+            )
+        if not loss.smooth and _is_stuck(params, data):
+            warnings.warn(
+                f"no round changed the loss {loss}, so boosting learned nothing. On a kink, the best split may move "
+                "neither leaf: try deeper trees, or set max_features.",
+                stacklevel=3,
+            )
 
     def _round(self, prepared: PyTree, data: Data, loss: Loss, state: _State, index: Array) -> tuple[_State, PyTree]:
         rate = jnp.asarray(self.learning_rate if self.schedule is None else self.schedule(index), float)
 
         # Each score steps from where the previous one ended: simultaneous steps can overshoot together.
-        def boost_score(scores: PyTree, score_index: Array) -> tuple[PyTree, PyTree]:
-            key = jax.random.fold_in(jax.random.fold_in(state.key, index), score_index)
-            return self._boost_score(key, prepared, data, OneScore(loss, score_index), scores, rate)
+        def boost_score(earlier: PyTree, numbered_turns: tuple[Array, tuple[Turn, ...]]) -> tuple[PyTree, PyTree]:
+            number, turns = numbered_turns
+            key, along = jax.random.fold_in(jax.random.fold_in(state.key, index), number), OneScore(loss, number)
+            searches = [
+                line_search_at(along, turn.score, along.others(summary, turn), rows, rate)
+                for summary, turn, rows in zip(earlier, turns, _tracked(data), strict=True)
+            ]
+            member, step_size, directions = self._fit_member(key, prepared, data, searches)
+            moved = [turn.score + step_size * direction for turn, direction in zip(turns, directions, strict=True)]
+            return tuple(map(along.including, earlier, moved)), (member, step_size, moved)
 
-        scores, (members, step_sizes) = lax.scan(boost_score, state.scores, jnp.arange(loss.n_scores))
-        validation_loss = _validation_loss(loss, scores, data, state.held_out)
-        state = state._replace(scores=scores, rounds_run=index + 1)
-        if self.patience is None or validation_loss is None:
-            state = state._replace(best_round=index + 1)
-        else:
-            improved = validation_loss < state.best_loss
-            best_loss = jnp.where(improved, validation_loss, state.best_loss)
-            state = state._replace(best_loss=best_loss, best_round=jnp.where(improved, index + 1, state.best_round))
-        return state, (members, step_sizes, (loss.mean(scores[0], data.y, data.weights), validation_loss))
+        earlier, turns = zip(*(take_turns(loss, scores) for scores in state.scores), strict=True)
+        members, step_sizes, columns = lax.scan(boost_score, earlier, (jnp.arange(loss.n_scores), turns))[1]
+        scores = [each.T.reshape(-1, *loss.score_shape) for each in columns]
+        losses = _mean_losses(loss, scores, data, state.held_out)
+        is_best = (losses[-1] < state.best_loss) | (self.patience is None)
+        state = state._replace(
+            scores=scores,
+            best_loss=jnp.where(is_best, losses[-1], state.best_loss),
+            best_round=jnp.where(is_best, index + 1, state.best_round),
+            rounds_run=index + 1,
+        )
+        return state, (members, step_sizes, losses)
 
-    def _boost_score(
-        self, key: Array, prepared: PyTree, data: Data, loss: OneScore, scores: PyTree, rate: Array
-    ) -> tuple[PyTree, PyTree]:
-        train_scores, validation_scores = scores
+    def _fit_member(
+        self, key: Array, prepared: PyTree, data: Data, searches: list[LineSearch]
+    ) -> tuple[PyTree, Array, list[Array]]:
+        """The base learner's parameters, its step size, and its predictions on each of `_tracked`."""
         expand = partial(pseudo_residuals, order=self.order, keep_curvature=self.learner.honours_curvature)
-        search = line_search_at(loss, train_scores, data, rate)
-        residuals = expand(search, data)
-        if data.validation is not None:
-            on_validation = line_search_at(loss, validation_scores, data.validation, rate)
-            residuals = residuals.replace(validation=expand(on_validation, data.validation))
+        residuals, *held_out = map(expand, searches, _tracked(data))
+        residuals = residuals.replace(validation=held_out[0] if held_out else None)
         member, direction = self.learner.fit_predict(key, prepared, residuals, squared_error())
-        step_size = rate
+        step_size = searches[0].rate
         if not self.learner.refits_leaves:
-            step_size *= search.multiplier(data.weights, direction, is_newton_step=self.order == 2)
+            step_size *= searches[0].multiplier(data.weights, direction, is_newton_step=self.order == 2)
         # A gradient that is not a number must spoil the model, where rounding to integers would hide it.
-        step_size = jnp.where(jnp.isfinite(search.gradient).all(), step_size, jnp.nan)
-
-        def moved(scores: Array, direction: Array) -> Array:
-            return loss.substitute(scores, loss.select(scores) + step_size * direction)
-
-        if data.validation is not None:
-            validation_scores = moved(validation_scores, self.learner.predict(member, data.validation.X))
-        return (moved(train_scores, direction), validation_scores), (member, step_size)
+        step_size = jnp.where(jnp.isfinite(searches[0].gradient).all(), step_size, jnp.nan)
+        return member, step_size, [direction, *(self.learner.predict(member, rows.X) for rows in held_out)]
 
     def predict(self, params: FittedRounds, X: Array) -> Array:
         return params.loss.inverse_link(self.predict_scores(params, X, params.loss))
@@ -203,19 +217,17 @@ class Boosting(Wrapper):
         def score_block(X: Array) -> Array:
             return total(self._increments(params, X)) + params.start[None]
 
-        return map_row_blocks(score_block, X, params.step_sizes.size)
+        return map_row_blocks(score_block, X, params.stored_step_sizes.size)
 
     def predict_members(self, params: FittedRounds, X: Array) -> Array:
         """What each round adds to the scores."""
-        increments = self._increments(params, X)
-        return jnp.pad(increments, [(0, self.n_rounds - len(increments))] + [(0, 0)] * (increments.ndim - 1))
+        return pad_rows(self._increments(params, X), self.n_rounds)
 
     def staged_scores(self, params: FittedRounds, X: Array) -> Array:
         return jnp.cumsum(self.predict_members(params, X), 0) + params.start[None, None]
 
     def _increments(self, params: FittedRounds, X: Array) -> Array:
-        leaves = jax.tree.leaves(params.members)
-        step_sizes = params.step_sizes[: len(leaves[0]) if leaves else None]
+        step_sizes = params.stored_step_sizes
         members = jax.tree.map(lambda leaf: leaf.reshape(step_sizes.size, *leaf.shape[2:]), params.members)
         predictions = self.learner.predict_each(members, X).reshape(*step_sizes.shape, len(X))
         is_kept = per_row(jnp.arange(len(step_sizes)) < params.best_round, predictions)
@@ -223,27 +235,9 @@ class Boosting(Wrapper):
         return increments.transpose(0, 2, 1).reshape(len(step_sizes), len(X), *params.start.shape)
 
 
-def _without_curvature(data: Data) -> Data:
-    """Inside another booster, the outer curvature is part of each row's weight."""
-    validation = data.validation and _without_curvature(data.validation)
-    return data.replace(weights=data.weights_with_curvature(), curvature=None, validation=validation)
-
-
-@jax.jit
-def _settle(state: _State, step_sizes: Array, losses: PyTree) -> tuple[Array, Array, PyTree]:
-    """Silence the rounds after the best, and blank the losses of those not run."""
-    index = jnp.arange(len(step_sizes))
-    # Early stopping would otherwise hide a round that failed.
-    start = jnp.where(jnp.isnan(losses[0]).any(), jnp.nan, state.start)
-    history = jax.tree.map(lambda each: jnp.where(index < state.rounds_run, each, jnp.nan), losses)
-    return start, jnp.where((index < state.best_round)[:, None], step_sizes, 0), history
-
-
-@jax.jit
-def _has_no_gradient(loss: Loss, start: Array, data: Data) -> Array:
-    """Whether the loss is flat although the targets differ."""
-    slopes = jax.vmap(partial(gradient, loss, smooth=loss.smooth))(_start_scores(start, data), data.y)
-    return ~slopes.any() & jnp.stack([(leaf != leaf[:1]).any() for leaf in jax.tree.leaves(data.y)]).any()
+def _tracked(data: Data) -> list[Data]:
+    """The sets of rows whose scores are kept up to date."""
+    return [data] if data.validation is None else [data, data.validation]
 
 
 def _start_scores(start: Array, data: Data) -> Array:
@@ -251,10 +245,29 @@ def _start_scores(start: Array, data: Data) -> Array:
     return scores if data.offset is None else scores + data.offset
 
 
-def _validation_loss(loss: Loss, scores: PyTree, data: Data, held_out: tuple[Array, Array] | None) -> Array | None:
-    if data.validation is not None:
-        return loss.mean(scores[1], data.validation.y, data.validation.weights)
-    return None if held_out is None else loss.mean(scores[0], data.y, held_out[1])
+def _mean_losses(loss: Loss, scores: list[Array], data: Data, held_out: Folds | None) -> list[Array]:
+    """The training loss, and then the validation loss if there is one."""
+    sets = list(zip(scores, _tracked(data), strict=True))
+    if held_out is not None:
+        sets.append((scores[0], data.replace(weights=held_out.test[0])))
+    return [loss.mean(each, rows.y, rows.weights_with_curvature()) for each, rows in sets]
+
+
+def _is_stuck(params: FittedRounds, data: Data) -> bool:
+    """Whether several small steps all left the loss as it was. After one full step, there may be no more to gain."""
+    history, step_sizes = np.asarray(params.train_loss), np.asarray(params.step_sizes)
+    is_flat = np.all((history == history[..., :1]) | np.isnan(history)) and np.asarray(params.rounds_run).min() > 1
+    return bool(is_flat and 0 < step_sizes.max() < 1 and data.has_varied_targets())
+
+
+@partial(jax.jit, static_argnames="n_rounds")
+def _settle(state: _State, step_sizes: Array, losses: list[Array], n_rounds: int) -> tuple[Array, Array, list[Array]]:
+    """Silence the rounds after the best, and blank the losses of those not run."""
+    index = jnp.arange(n_rounds)
+    # Early stopping would otherwise hide a round that failed.
+    start = jnp.where(jnp.isnan(losses[0]).any(), jnp.nan, state.start)
+    histories = [jnp.where(index < state.rounds_run, pad_rows(each, n_rounds), jnp.nan) for each in losses]
+    return start, jnp.where((index < state.best_round)[:, None], pad_rows(step_sizes, n_rounds), 0), histories
 
 
 def boosting(

@@ -72,6 +72,9 @@ class Replicate(Wrapper):
 
         return jax.lax.fori_loop(0, self.n_members, add_member, jnp.zeros_like(data.weights)) / self.n_members
 
+    def review(self, params: FittedMembers, data: Data, loss: Loss) -> None:
+        self.learner.review(params.members, data, loss)
+
     def predict(self, params: FittedMembers, X: Array) -> Array:
         def predict_block(X: Array) -> Array:
             return self._combined(self._ballots(params, X), params.member_weights, params.loss)

@@ -25,6 +25,9 @@ class Resample(RandomView):
     def view(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> tuple[PyTree, Data]:
         return prepared, data.replace(weights=self.draw(key, Units.of(data.weights, data.groups), data, loss))
 
+    def review(self, params: PyTree, data: Data, loss: Loss) -> None:
+        self.learner.review(params, data, loss)
+
     def predict(self, params: PyTree, X: Array) -> Array:
         return self.learner.predict(params, X)
 

@@ -31,6 +31,9 @@ class Subspace(RandomView):
     def wrap(self, key: Array, params: PyTree, data: Data) -> FittedSubspace:
         return FittedSubspace(self._columns(key, data), params)
 
+    def review(self, params: FittedSubspace, data: Data, loss: Loss) -> None:
+        self.learner.review(params.params, data, loss)
+
     def predict(self, params: FittedSubspace, X: Array) -> Array:
         return self.learner.predict(params.params, X[:, params.columns])
 

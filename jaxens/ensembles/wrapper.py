@@ -74,6 +74,13 @@ class RandomView(Wrapper):
     def steps_are_independent(self) -> bool:
         return self.learner.steps_are_independent
 
+    @property
+    def may_stop_early(self) -> bool:
+        return self.learner.may_stop_early
+
+    def is_done(self, state: PyTree) -> Array | bool:
+        return self.learner.is_done(state[1])
+
     def init(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> PyTree:
         own, inner = jax.random.split(key)
         return own, self.learner.init(inner, *self.view(own, prepared, data, loss), loss)

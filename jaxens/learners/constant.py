@@ -6,12 +6,15 @@ from jax import Array
 from jaxens.core.data import Data
 from jaxens.core.learner import Learner
 from jaxens.core.loss import Loss
-from jaxens.learners.leaves import LeafLearner, fit_leaves
+from jaxens.learners.leaves import LeafLearner, check_leaf_values, fit_leaves
 
 
 class Constant(LeafLearner):
     def fit(self, key: Array, prepared: None, data: Data, loss: Loss) -> Array:
         return fit_leaves(data, loss, jnp.zeros(len(data.X), jnp.int32), 1, jnp.zeros(()))[0][0]
+
+    def review(self, params: Array, data: Data, loss: Loss) -> None:
+        check_leaf_values(params, loss)
 
     def predict(self, params: Array, X: Array) -> Array:
         return jnp.broadcast_to(params, (len(X), *params.shape))

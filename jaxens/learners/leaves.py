@@ -1,6 +1,7 @@
 """The values of leaves, for any learner that divides rows among them."""
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, vmap
 
 from jaxens.core.arrays import per_row
@@ -28,6 +29,11 @@ class LeafLearner(Learner):
     @property
     def allows_shifts(self) -> bool:
         return True
+
+
+def check_leaf_values(values: Array, loss: Loss) -> None:
+    if np.isnan(np.asarray(values)).any():
+        raise FloatingPointError(f"the loss {loss} is NaN or infinite on some rows, so it has no minimiser there")
 
 
 def fit_leaves(data: Data, loss: Loss, leaf: Array, n_leaves: int, l2: Array) -> tuple[Array, Array]:

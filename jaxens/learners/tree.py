@@ -17,7 +17,7 @@ from jaxens.core.loss import Loss
 from jaxens.core.pytree import static
 from jaxens.core.settings import FeatureCount, Number
 from jaxens.core.sums import weighted_mean_or_zero
-from jaxens.learners.leaves import LeafLearner, fit_leaves
+from jaxens.learners.leaves import LeafLearner, check_leaf_values, fit_leaves
 from jaxens.trees.binning import Bins, bin_features
 from jaxens.trees.grow import grow
 from jaxens.trees.problem import MAX_ROWS, Problem, has_fixed_targets
@@ -56,6 +56,9 @@ class Tree(LeafLearner):
                 "Weights count as rows, so scale them to a mean of 1, or lower min_leaf_weight.",
                 stacklevel=3,
             )
+
+    def review(self, params: FittedTree, data: Data, loss: Loss) -> None:
+        check_leaf_values(params.leaf_values, loss)
 
     def fit(self, key: Array, prepared: Bins, data: Data, loss: Loss) -> FittedTree:
         return self._fit(key, prepared, data, loss)[0]
@@ -104,9 +107,9 @@ class Tree(LeafLearner):
             n_drawn=settings.features_drawn(self.max_features, bins.n_features),
             random_thresholds=self.random_thresholds,
         )
-        if data.line_search is None and has_fixed_targets(loss, rows):
+        if data.curvature is None and has_fixed_targets(loss, rows):
             targets = jax.vmap(partial(problem.target, None))(rows)
-            return problem.replace(prior=weighted_mean_or_zero(targets, data.weights_with_curvature()))
+            return problem.replace(prior=weighted_mean_or_zero(targets, data.weights))
         return problem
 
 

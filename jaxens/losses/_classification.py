@@ -24,7 +24,7 @@ class Binary(ClassificationLoss):
 
 class Logistic(Binary):
     smooth = True
-    domain = "from 0 to 1"
+    domain = "from 0 to 1 (for more than two classes, use softmax)"
 
     def __call__(self, score: Array, y: Array) -> Array:
         return jax.nn.softplus(score) - y * score
@@ -72,12 +72,16 @@ class Hinge(Binary):
 
 class Softmax(ClassificationLoss):
     smooth = True
+    couples_by_logsumexp = True
     domain = "a whole number from 0 to n_classes - 1"
 
     n_classes: int | None = static()
 
     def __call__(self, score: Array, y: Array) -> Array:
         return jax.nn.logsumexp(score) - jnp.sum(jnp.where(jnp.arange(len(score)) == y, score, 0))
+
+    def along(self, index: Array, score: Array, y: Array, others: Array) -> Array:
+        return jax.nn.softplus(jnp.where(y == index, others - score, score - others))
 
     @property
     def n_labels(self) -> int | None:

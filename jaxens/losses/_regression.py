@@ -31,6 +31,9 @@ class ResidualLoss(Loss):
     def __call__(self, score: Array, y: Array) -> Array:
         return jnp.mean(self.penalty(score - y))
 
+    def along(self, index: Array, score: Array, y: Array, others: None) -> Array:
+        return self.penalty(score - y[index])
+
     @property
     def score_shape(self) -> tuple[int, ...]:
         return () if self.n_outputs is None else (self.n_outputs,)
@@ -86,7 +89,10 @@ class Quantile(Loss):
     levels: Array
 
     def __call__(self, score: Array, y: Array) -> Array:
-        return jnp.mean(jnp.where(y > score, self.levels, self.levels - 1) * (y - score))
+        return jnp.mean(_pinball(self.levels, y - score))
+
+    def along(self, index: Array, score: Array, y: Array, others: None) -> Array:
+        return _pinball(self.levels[index], y - score)
 
     @property
     def score_shape(self) -> tuple[int, ...]:
@@ -97,6 +103,10 @@ class Quantile(Loss):
 
     def mean(self, scores: Array, y: Array, weights: Array) -> Array:
         return super().mean(self.inverse_link(scores), y, weights)
+
+
+def _pinball(level: Array, shortfall: Array) -> Array:
+    return jnp.where(shortfall > 0, level, level - 1) * shortfall
 
 
 def squared_error() -> Loss:

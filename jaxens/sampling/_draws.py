@@ -47,7 +47,7 @@ def bootstrap_weights(
         50.0
     """
     units = Units.from_user(n, weights, groups)
-    return resample(key, units, settings.choice("kind", kind, KINDS), _checked_strata(kind, strata, n))
+    return resample(key, units, settings.choice("kind", kind, KINDS), _checked_strata(kind, strata, units))
 
 
 def bootstrap_indices(
@@ -59,7 +59,7 @@ def bootstrap_indices(
     `kind` is `"uniform"`, `"weighted"` or `"stratified"`: the others, and groups, have no fixed number of rows.
     """
     units = Units.from_user(n, weights, None)
-    drawn = _draw(key, units, settings.choice("kind", kind, KINDS_WITH_DRAWS), _checked_strata(kind, strata, n))
+    drawn = _draw(key, units, settings.choice("kind", kind, KINDS_WITH_DRAWS), _checked_strata(kind, strata, units))
     return take(true_positions(units.weights > 0, n)[0], drawn)
 
 
@@ -103,10 +103,10 @@ def choose(key: Array, units: Units, wanted: Array) -> Array:
     return below | (tied & (running_count(tied) <= wanted - total(below)))
 
 
-def _checked_strata(kind: str, strata: ArrayLike | None, n: int) -> Array | None:
+def _checked_strata(kind: str, strata: ArrayLike | None, units: Units) -> Array | None:
     if (kind == "stratified") != (strata is not None):
         raise ValueError('strata and kind="stratified" must be given together')
-    return columns.codes("strata", strata, n)
+    return columns.codes("strata", strata, units.size, units.weights > 0)
 
 
 @partial(jax.jit, static_argnames="kind")

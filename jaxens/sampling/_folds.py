@@ -51,7 +51,7 @@ class FoldScheme(Recipe, abc.ABC):
         if available < self.least_units:
             what = "rows" if groups is None else "groups"
             raise ValueError(f"{self} needs at least {self.least_units} {what} of positive weight, got {available}")
-        return self.divide(key, units, columns.codes("strata", strata, n))
+        return self.divide(key, units, columns.codes("strata", strata, n, units.weights > 0))
 
 
 class Holdout(FoldScheme):

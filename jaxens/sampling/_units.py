@@ -39,7 +39,7 @@ class Units(Struct):
     def from_user(cls, n: int, weights: ArrayLike | None, groups: ArrayLike | None) -> Self:
         n = settings.count("n", n)
         checked, valid = columns.weights("weights", weights, n)
-        return cls.of(jnp.where(valid, checked, jnp.nan), columns.codes("groups", groups, n))
+        return cls.of(jnp.where(valid, checked, jnp.nan), columns.codes("groups", groups, n, checked > 0))
 
     @property
     def size(self) -> int:

@@ -16,7 +16,7 @@ from jaxens.core.groups import Row, RowFunction
 from jaxens.core.pytree import PyTree, Struct, static
 from jaxens.core.sums import segment_totals, weighted
 from jaxens.trees import histogram, randomness
-from jaxens.trees.problem import Problem, Scale, magnitudes_of
+from jaxens.trees.problem import Problem, Scale
 from jaxens.trees.split import Splits, best_splits, candidates_from_histogram, candidates_from_rows, is_worthwhile
 
 
@@ -141,23 +141,19 @@ def search(batch: Batch) -> Verdict:
     problem, nodes = batch.problem, batch.nodes
     local = problem.localize(batch.group_sum)
     first = jax.vmap(problem.target)(local, take_rows(problem.rows, take(batch.order, nodes.start)))
-    # Each node gets its own origin and scale, so that deep nodes keep their precision. A penalty fixes the origin.
-    origin = jnp.where(problem.l2 == 0, first, problem.prior[None])
 
     def targets(chunk: Chunk) -> Array:
         return jax.vmap(problem.target)(take_rows(local, chunk.slot), batch.rows(chunk))
 
-    def sizes_and_spread(chunk: Chunk) -> Array:
-        own = targets(chunk)
-        sizes = magnitudes_of(take_rows(problem.curvature, chunk.row), own - take(origin, chunk.slot))
-        return jnp.stack([*sizes, jnp.any(own != take(first, chunk.slot), 1)], 1)
+    def survey(chunk: Chunk) -> Array:
+        return problem.survey(take_rows(problem.curvature, chunk.row), targets(chunk), take(first, chunk.slot))
 
-    survey = batch.total(sizes_and_spread)
-    scale, is_mixed = Scale.of(survey[:, :3]), survey[:, 3] > 0
+    scale, is_mixed = Scale.and_mixedness(batch.total(survey))
     features, floor = _draw_features(problem, nodes)
 
     def codes_and_stats(chunk: Chunk) -> tuple[Array, Array]:
-        centred, curvature = targets(chunk) - take(origin, chunk.slot), take_rows(problem.curvature, chunk.row)
+        centred = problem.centred(targets(chunk), take(first, chunk.slot))
+        curvature = take_rows(problem.curvature, chunk.row)
         stats = problem.quantize(batch.weights(chunk), curvature, centred, take_rows(scale, chunk.slot))
         if problem.draws_features:
             return batch.codes(chunk.row[:, None], take(features, chunk.slot)), stats

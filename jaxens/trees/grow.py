@@ -1,4 +1,4 @@
-"""Choosing a grower. Both grow the same tree."""
+"""Choosing a grower. Both grow the same tree, but for rounding."""
 
 import jax
 from jax import Array, lax

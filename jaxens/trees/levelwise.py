@@ -1,5 +1,6 @@
 """The grower for shallow trees: all nodes of a level at once, in a complete heap."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -7,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxens.core.arrays import pad_rows, put, take, take_rows
-from jaxens.core.sums import total, weighted
+from jaxens.core.arrays import pad_rows, take, take_rows
+from jaxens.core.sums import segment_totals, total, weighted
 from jaxens.trees import histogram, randomness
 from jaxens.trees.problem import Problem, Scale, magnitudes_of
 from jaxens.trees.split import Splits, best_splits, candidates_from_histogram, is_worthwhile
@@ -26,15 +27,19 @@ class _Level(NamedTuple):
     heap: Array
 
 
+class _Counts(NamedTuple):
+    histograms: Array
+    scale: Scale
+    is_mixed: Array | bool
+
+
 def grow_levelwise(problem: Problem) -> tuple[Nodes, Array]:
     """The tree, and the leaf of every row, those of weight 0 too."""
     depth, bins = problem.max_depth, problem.bins
     assert depth is not None
-    targets = jax.vmap(partial(problem.target, None))(problem.rows) - problem.prior[None]
-    scale = Scale.of(
-        jnp.stack([total(weighted(size, problem.weights)) for size in magnitudes_of(problem.curvature, targets)])
-    )
-    stats = problem.quantize(problem.weights, problem.curvature, targets, scale)
+    targets = jax.vmap(partial(problem.target, None))(problem.rows)
+    # Later rounds recover what one scale for the whole tree rounds away. A tree on its own has no second chance.
+    count = partial(_count_afresh, problem, targets) if problem.curvature is None else _subtractor(problem, targets)
     state = _Level(
         node_of_row=jnp.zeros(problem.n_rows, jnp.int32),
         is_open=jnp.ones(1, bool),
@@ -44,7 +49,7 @@ def grow_levelwise(problem: Problem) -> tuple[Nodes, Array]:
         heap=jnp.zeros((2 ** (depth + 1) - 1, 4), jnp.int32),
     )
     for first, stop in _stages(depth):
-        split_level = partial(_split_level, problem, targets, stats, scale)
+        split_level = partial(_split_level, problem, count)
         state = lax.fori_loop(first, stop, split_level, _resize(state, 2 ** (stop - 1)))
     feature, cut, missing_right, splits = state.heap.T
     node = jnp.arange(len(splits), dtype=jnp.int32)
@@ -70,13 +75,11 @@ def _resize(state: _Level, width: int) -> _Level:
     )
 
 
-def _split_level(problem: Problem, targets: Array, stats: Array, scale: Scale, level: Array, state: _Level) -> _Level:
+def _split_level(problem: Problem, count: Callable[[_Level], _Counts], level: Array, state: _Level) -> _Level:
     node, width = state.node_of_row, len(state.lighter_child)
-    histograms = _histograms(problem, stats, state)
+    histograms, scale, is_mixed = count(state)
     splits = _search(problem, histograms, scale, state.seeds[:width])
-    accepted = state.is_open[:width] & is_worthwhile(problem, splits)
-    if problem.curvature is None:
-        accepted &= _is_mixed(targets, problem.weights > 0, node, width)
+    accepted = state.is_open[:width] & is_mixed & is_worthwhile(problem, splits)
     splits = splits._replace(
         cut=jnp.where(accepted, splits.cut, problem.bins.width), missing_right=accepted & splits.missing_right
     )
@@ -94,16 +97,35 @@ def _split_level(problem: Problem, targets: Array, stats: Array, scale: Scale, l
     )
 
 
-def _histograms(problem: Problem, stats: Array, state: _Level) -> Array:
-    """Count the rows of each lighter child, and get its sibling by subtraction."""
-    width = len(state.lighter_child)
-    n_parents, parent = max(width // 2, 1), state.node_of_row >> 1
-    counted = ((state.node_of_row & 1) == take(state.lighter_child, parent)) & (problem.weights > 0)
-    parents = state.parent_histograms[:, :n_parents]
-    light = histogram.of_counted_rows(problem.bins.codes, parent, stats, counted, n_parents, problem.bins.width)
-    is_light = state.lighter_child[:n_parents, None] == jnp.arange(2)[None]
-    children = jnp.where(is_light[None, :, :, None, None], light[:, :, None], (parents - light)[:, :, None])
-    return children.reshape(len(parents), -1, *parents.shape[2:])[:, :width]
+def _subtractor(problem: Problem, targets: Array) -> Callable[[_Level], _Counts]:
+    """Under one scale for all nodes, count the rows of each lighter child, and get its sibling by subtraction."""
+    sizes = magnitudes_of(problem.curvature, targets)
+    scale = Scale.of(jnp.stack([total(weighted(size, problem.weights)) for size in sizes]))
+    stats = problem.quantize(problem.weights, problem.curvature, targets, scale)
+
+    def count(state: _Level) -> _Counts:
+        width = len(state.lighter_child)
+        n_parents, parent = max(width // 2, 1), state.node_of_row >> 1
+        counted = ((state.node_of_row & 1) == take(state.lighter_child, parent)) & (problem.weights > 0)
+        light = histogram.of_counted_rows(problem.bins.codes, parent, stats, counted, n_parents, problem.bins.width)
+        heavy = state.parent_histograms[:, :n_parents] - light
+        is_light = state.lighter_child[:n_parents, None] == jnp.arange(2)[None]
+        children = jnp.where(is_light[None, :, :, None, None], light[:, :, None], heavy[:, :, None])
+        return _Counts(children.reshape(len(light), -1, *light.shape[2:])[:, :width], scale, True)
+
+    return count
+
+
+def _count_afresh(problem: Problem, targets: Array, state: _Level) -> _Counts:
+    """Count every node's rows under its own origin and scale."""
+    node, width, counted = state.node_of_row, len(state.lighter_child), problem.weights > 0
+    row, last = jnp.arange(len(node), dtype=jnp.int32), len(node) - 1
+    first = take(take(targets, jnp.full(width, last, jnp.int32).at[node].min(jnp.where(counted, row, last))), node)
+    sizes = problem.survey(None, targets, first)
+    scale, is_mixed = Scale.and_mixedness(segment_totals(weighted(sizes, problem.weights), node, width))
+    stats = problem.quantize(problem.weights, None, problem.centred(targets, first), take_rows(scale, node))
+    histograms = histogram.of_counted_rows(problem.bins.codes, node, stats, counted, width, problem.bins.width)
+    return _Counts(histograms, scale, is_mixed)
 
 
 def _search(problem: Problem, histograms: Array, scale: Scale, seeds: Array) -> Splits:
@@ -114,10 +136,3 @@ def _search(problem: Problem, histograms: Array, scale: Scale, seeds: Array) -> 
     if problem.random_thresholds:
         draws = randomness.threshold_draws(seeds, jnp.arange(n_features)[:, None])
     return best_splits(problem, candidates_from_histogram(histograms, problem.n_stats), scale, rank, draws)
-
-
-def _is_mixed(targets: Array, counted: Array, node: Array, n_nodes: int) -> Array:
-    """Whether a node's targets differ. Rounded sums cannot tell."""
-    some_row = put(jnp.zeros(n_nodes, jnp.int32), node, jnp.arange(len(node), dtype=jnp.int32), counted)
-    differs = counted & jnp.any(targets != take(take(targets, some_row), node), 1)
-    return put(jnp.zeros(n_nodes, bool), node, differs, differs)

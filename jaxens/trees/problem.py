@@ -31,6 +31,11 @@ class Scale(NamedTuple):
         """From sums of `magnitudes_of`, on a last axis."""
         return cls(*jnp.moveaxis(fixed_point_unit(magnitudes), -1, 0))
 
+    @classmethod
+    def and_mixedness(cls, surveys: Array) -> tuple["Scale", Array]:
+        """From each node's weighted sum of `Problem.survey`: its scale, and whether its targets differ."""
+        return cls.of(surveys[:, :3]), surveys[:, 3] > 0
+
 
 class Problem(Struct):
     """Rows to split, and the rules for splitting them.
@@ -103,6 +108,17 @@ class Problem(Struct):
         score, size = local
         slopes = jnp.ravel(gradient(self.loss, row.score(score), row.y, smooth=self.loss.smooth))
         return slopes if size is None else divide(slopes, size)
+
+    def centred(self, targets: Array, first: Array) -> Array:
+        """Targets less that of their node's `first` row, so that deep nodes keep their precision.
+
+        A penalty pulls towards a fixed origin, which must then stay.
+        """
+        return targets - jnp.where(self.l2 == 0, first, self.prior[None])
+
+    def survey(self, curvature: Array | None, targets: Array, first: Array) -> Array:
+        """Each row's magnitudes, and whether it differs from its node's `first` row: rounded sums cannot tell."""
+        return jnp.stack([*magnitudes_of(curvature, self.centred(targets, first)), jnp.any(targets != first, 1)], 1)
 
     def quantize(self, weights: Array, curvature: Array | None, targets: Array, scale: Scale) -> Array:
         """Integer statistics (rows, padded_stats). Weights round up, so that no row of positive weight vanishes."""

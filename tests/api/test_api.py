@@ -68,7 +68,7 @@ def test_evaluate_takes_weights_and_a_metric():
 
 
 def test_numeric_frames_are_matched_by_column_name():
-    frame = pd.DataFrame(X, columns=list("abcd")).assign(flag=X[:, 0] > 0)
+    frame = pd.DataFrame(X, columns=list("abcd")).assign(flag=X[:, 0] > 0, gaps=pd.array([1, None] * 100, "Int64"))
     model = fit(je.stump(), frame, pd.Series(Y))
     np.testing.assert_array_equal(model(frame[frame.columns[::-1]]), model(frame))
     with pytest.raises(ValueError, match=r"lacks the columns \['b'\]"):
@@ -96,7 +96,7 @@ def test_masked_values_are_missing():
         (lambda: je.fit(jax.random.split(KEY), ridge, X, Y), "key must be one random key"),
         (lambda: fit(ridge, Y, Y), r"X\[:, None\]"),
         (lambda: fit(ridge, sparse.csr_array(X), Y), r"X.toarray\(\)"),
-        (lambda: fit(ridge, pd.DataFrame({"a": ["x"] * 200}), Y), "X must hold only numbers"),
+        (lambda: fit(ridge, pd.DataFrame({"a": ["x"] * 200}), Y), "column 'a' of X must hold only numbers"),
         (lambda: fit(ridge, X.astype(float) * 1e300, Y), "X must be within the range of float32"),
         (lambda: fit(ridge, X, Y, validation=X), "validation must be"),
         (lambda: fit(ridge, X, Y)(X[:, :3]), "X has 3 columns, but the model was fitted to 4"),

@@ -48,6 +48,13 @@ def test_resamplers_keep_groups_whole_and_classes_in_proportion():
     assert fit(je.bootstrap(je.constant(), kind="stratified"), X, y, loss=losses.logistic())(X)[0] == 0.5
 
 
+def test_a_row_of_weight_zero_needs_no_group():
+    X, y = regression()
+    groups = np.where(np.arange(200) < 150, np.arange(200) // 5, np.nan)
+    padded = fit(je.bootstrap(ridge), X, y, groups=groups, weights=np.isfinite(groups))
+    np.testing.assert_allclose(padded(X), fit(je.bootstrap(ridge), X[:150], y[:150], groups=groups[:150])(X), atol=1e-5)
+
+
 def test_a_subspace_is_the_learner_on_those_columns():
     X, y = regression(200, 6)
     model = fit(je.subspace(je.tree(max_depth=2), max_features=3), X, y)

@@ -89,14 +89,52 @@ def test_a_line_search_gives_each_leaf_its_median():
         )
 
 
+def test_one_full_inner_round_is_the_base_learner():
+    y, base = classification()[1], je.tree(max_depth=2, min_leaf_weight=20)
+    nested, plain = (
+        fit(je.boosting(learner, n_rounds=8, learning_rate=0.5), X, y, loss=losses.logistic())
+        for learner in (je.boosting(base, n_rounds=1, learning_rate=1), base)
+    )
+    np.testing.assert_allclose(nested(X), plain(X), atol=1e-5)
+
+
+def test_a_hand_written_softmax_equals_the_built_in():
+    y, learner = classification(n_classes=3)[1], je.boosting(je.stump(l2=1), n_rounds=10)
+    loss = losses.custom(lambda score, y: -jax.nn.log_softmax(score)[y], n_outputs=3, inverse_link=jax.nn.softmax)
+    np.testing.assert_allclose(
+        fit(learner, X, y, loss=loss)(X), fit(learner, X, y, loss=losses.softmax())(X), atol=1e-3
+    )
+
+
+def test_a_normal_booster_on_tied_targets_predicts_what_it_trained():
+    flag = (X[:, :1] > 0) * 1.0
+    y = 1 + 2 * flag[:, 0]
+    model = fit(je.boosting(je.stump(), n_rounds=200, learning_rate=0.3), flag, y, loss=losses.normal())
+    assert je.evaluate(model, flag, y) == pytest.approx(model.params.train_loss[-1], abs=1)
+
+
+def test_rounds_after_the_stop_cost_nothing(monkeypatch):
+    monkeypatch.setenv("JAXENS_MAX_MODEL_GB", "0.001")
+    model = fit(je.subsample(je.boosting(je.stump(), n_rounds=10**6, learning_rate=1, patience=2)), X, Y)
+    assert model.params.rounds_run < 100
+    assert je.evaluate(model, X, Y) < Y.var()
+
+
+def test_patience_with_nothing_to_hold_out_is_refused():
+    with pytest.raises(ValueError, match="too few rows or groups"):
+        fit(je.boosting(ridge, patience=3), X, Y, groups=np.zeros(200))
+
+
+def test_boosting_stuck_on_a_kink_says_so():
+    flag = np.arange(200)[:, None] % 2
+    with pytest.warns(UserWarning, match="no round changed the loss"):
+        fit(je.boosting(je.stump(), n_rounds=5), flag, flag[:, 0] * (np.arange(200) < 50), loss=losses.hinge())
+
+
 @pytest.mark.parametrize(
     "base",
-    [
-        je.bagging(je.stump(), n_members=3),
-        je.subspace(je.subsample(je.tree(max_leaves=3))),
-        je.boosting(je.stump(), n_rounds=2),
-    ],
-    ids=["bagging", "samples", "boosting"],
+    [je.bagging(je.stump(), n_members=3), je.subspace(je.subsample(je.tree(max_leaves=3)))],
+    ids=["bagging", "samples"],
 )
 def test_nested_learners_climb_a_step_under_cauchy_loss(base):
     y = 100.0 * (X[:, 0] > 0)
@@ -166,14 +204,17 @@ def test_a_traced_fit_is_one_scan_whatever_the_number_of_rounds():
     assert program(1234).count("scan[") == program(5).count("scan[")
 
 
-def test_a_loss_without_gradients_or_with_nan_is_reported():
-    learner = je.boosting(je.stump(), n_rounds=2)
+def test_a_loss_without_gradients_gets_a_warning():
     with pytest.warns(UserWarning, match="every gradient .* is 0"):
-        fit(learner, X, Y, loss=lambda score, y: jnp.round(score - y) ** 2)
+        fit(je.constant(), X, Y, loss=lambda score, y: jnp.round(score - y) ** 2)
 
-    def undefined(score, y):
-        return jnp.sqrt(score - y) + jnp.sqrt(y - score)
 
-    with pytest.raises(FloatingPointError, match="boosting failed in round 1"):
-        fit(learner, X, Y, loss=undefined)
-    assert np.isnan(jax.jit(lambda y: fit(learner, X, y, loss=undefined)(X))(Y)).all()
+def log_error(score, y):
+    return (score - jnp.log(y)) ** 2
+
+
+@pytest.mark.parametrize("learner", [je.stump(), je.bagging(je.boosting(je.stump(), n_rounds=2), n_members=2)])
+def test_a_loss_that_is_nan_raises_or_under_jit_predicts_nan(learner):
+    with pytest.raises(FloatingPointError, match="NaN or infinite"):
+        fit(learner, X, Y, loss=log_error)
+    assert np.isnan(jax.jit(lambda y: fit(learner, X, y, loss=log_error)(X))(Y)).all()

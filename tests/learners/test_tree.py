@@ -19,6 +19,12 @@ def test_classification_matches_scikit_learns_gini_tree():
     )
 
 
+def test_an_outlier_does_not_hide_the_other_rows_from_a_shallow_tree():
+    X = np.array([[row == 0, row % 2] for row in range(1000)], np.float32)
+    y = 1e12 * X[:, 0] + X[:, 1]
+    np.testing.assert_allclose(fit(je.tree(max_depth=2), X, y)(X), y, rtol=1e-6)
+
+
 def test_a_full_tree_reproduces_targets_of_any_size_at_any_depth():
     x = np.arange(300.0)[:, None]
     y = (1.5 ** (x[:, 0] - 150) / 1e10).astype(np.float32)

@@ -1,0 +1,57 @@
+"""A loss as a function of one score, while a row's scores are updated in turn.
+
+To evaluate a score, the others are summarised as briefly as the loss allows, so that a round over K scores costs K
+and not K squared: not at all if it is separable, by a logsumexp for softmax, and otherwise by all the scores.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxens.core.loss import Loss
+from jaxens.core.pytree import PyTree, Struct
+
+# The logsumexp of nothing. It is finite so that gradients are.
+_EMPTY = -1e30
+
+
+class Turn(NamedTuple):
+    """One score of every row before its update, and the summary of the scores after it."""
+
+    score: Array
+    later: Array | None
+
+
+class OneScore(Struct):
+    """The loss along score number `index`. Its target is the pair of `y` and the summary of the other scores."""
+
+    whole: Loss
+    index: Array
+
+    def __call__(self, score: Array, target: tuple[PyTree, Array | None]) -> Array:
+        y, others = target
+        return self.whole.along(self.index, score, y, others) if self.whole.score_shape else self.whole(score, y)
+
+    def others(self, earlier: Array | None, turn: Turn) -> Array | None:
+        return earlier if earlier is None or turn.later is None else jnp.logaddexp(earlier, turn.later)
+
+    def including(self, earlier: Array | None, score: Array) -> Array | None:
+        """The summary of the earlier scores, once this one has its new value."""
+        if earlier is None:
+            return None
+        return (
+            jnp.logaddexp(earlier, score) if self.whole.couples_by_logsumexp else earlier.at[:, self.index].set(score)
+        )
+
+
+def take_turns(loss: Loss, scores: Array) -> tuple[Array | None, Turn]:
+    """The first summary of earlier scores, and a stack of turns to scan over."""
+    columns = scores.reshape(len(scores), -1).T
+    if loss.separable or not loss.score_shape:
+        return None, Turn(columns, None)
+    if not loss.couples_by_logsumexp:
+        return scores, Turn(columns, None)
+    empty = jnp.full_like(columns[0], _EMPTY)
+    later = lax.scan(lambda later, score: (jnp.logaddexp(later, score), later), empty, columns, reverse=True)[1]
+    return empty, Turn(columns, later)
