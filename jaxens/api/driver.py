@@ -54,7 +54,9 @@ def _run_steps(
 
     def run_chunk(start: int) -> PyTree:
         nonlocal state
-        state, pieces = compiled(learner, state, start + offsets, *arguments)
+        next_state, pieces = compiled(learner, state, start + offsets, *arguments)
+        if not learner.steps_are_independent:
+            state = next_state
         return trim(jax.device_get(pieces))
 
     # XLA grows a deep tree on one core, and calls from one thread run in turn.

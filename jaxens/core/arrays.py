@@ -44,15 +44,22 @@ def divide(numerator: Array, denominator: Array) -> Array:
     return jnp.where(empty, 0, numerator / jnp.where(empty, 1, denominator))
 
 
+def running_total(counts: Array) -> Array:
+    """`cumsum` as int32. For a short array, a masked sum is one kernel to compile in place of several."""
+    counts, index = counts.astype(jnp.int32), jnp.arange(len(counts))
+    if len(counts) > 256:
+        return jnp.cumsum(counts, dtype=jnp.int32)
+    return jnp.where(index[:, None] <= index[None], counts[:, None], 0).sum(0, dtype=jnp.int32)
+
+
 def running_count(flags: Array) -> Array:
     """`cumsum` of booleans as int32. Counting bits 32 at a time is 3 times faster on CPU."""
     place = jnp.arange(32, dtype=jnp.uint32)[None]
     grouped = pad_rows(flags, -(-len(flags) // 32) * 32).reshape(-1, 32)
     words = jnp.sum(grouped.astype(jnp.uint32) << place, 1, dtype=jnp.uint32)
-    counts = lax.population_count(words)
-    before = jnp.cumsum(counts, dtype=jnp.uint32) - counts
-    within = lax.population_count(words[:, None] << (31 - place))
-    return (before[:, None] + within).ravel()[: len(flags)].astype(jnp.int32)
+    counts = lax.population_count(words).astype(jnp.int32)
+    within = lax.population_count(words[:, None] << (31 - place)).astype(jnp.int32)
+    return ((running_total(counts) - counts)[:, None] + within).ravel()[: len(flags)]
 
 
 def true_positions(flags: Array, size: int) -> tuple[Array, Array]:

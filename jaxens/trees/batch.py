@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxens.core.arrays import put, running_count, take, take_rows
+from jaxens.core.arrays import put, running_count, running_total, take, take_rows
 from jaxens.core.groups import Row, RowFunction
 from jaxens.core.pytree import PyTree, Struct, static
 from jaxens.core.sums import segment_totals, weighted
@@ -89,7 +89,7 @@ class Batch(Struct):
     def starts_in_batch(self) -> Array:
         if self.pairwise:
             return jnp.arange(0, self.chunk_size, self.chunk_size // self.n_slots, dtype=jnp.int32)
-        return jnp.cumsum(self.nodes.size, dtype=jnp.int32) - self.nodes.size
+        return running_total(self.nodes.size) - self.nodes.size
 
     def chunk(self, order: Array, starts: Array, index: Array | int) -> Chunk:
         position = index * self.chunk_size + jnp.arange(self.chunk_size, dtype=jnp.int32)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxens.core.arrays import next_power_of_two, put, take_rows, true_positions
+from jaxens.core.arrays import next_power_of_two, put, running_total, take_rows, true_positions
 from jaxens.core.blocks import tuned_for_cpu
 from jaxens.core.pytree import PyTree
 from jaxens.trees.batch import Batch, OpenNodes, fresh_nodes, partition, search
@@ -47,7 +47,7 @@ class _Stack(NamedTuple):
 
     def push(self, nodes: OpenNodes) -> "_Stack":
         wanted = nodes.size > 0
-        rank = jnp.cumsum(wanted, dtype=jnp.int32)
+        rank = running_total(wanted)
         return _Stack(put(self.records, self.height + rank - 1, nodes.packed(), wanted), self.height + rank[-1])
 
     def pop(self, count: int) -> tuple["_Stack", OpenNodes]:
@@ -169,7 +169,7 @@ def _grow_best_first(problem: Problem, growth: _Growth, root: OpenNodes) -> _Gro
 def _divide(growth: _Growth, batch: Batch, splits: Splits) -> tuple[_Growth, OpenNodes]:
     """Split the nodes of the batch that have rows, and record them and their children."""
     divides = batch.nodes.size > 0
-    rank = jnp.cumsum(divides, dtype=jnp.int32)
+    rank = running_total(divides)
     first_child = growth.n_nodes + 2 * (rank - 1)
     order, leaf_of_row, children = partition(batch, splits, growth.leaf_of_row, first_child)
     parents = jnp.stack([splits.feature, splits.cut, splits.missing_right, first_child], 1).astype(jnp.int32)
