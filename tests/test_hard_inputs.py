@@ -52,6 +52,10 @@ def test_predictions_scale_with_the_target(learner, loss):
     np.testing.assert_allclose(large, plain, atol=1e-4)
 
 
+def test_targets_whose_squares_underflow_are_still_learned():
+    np.testing.assert_allclose(fit(SMALL_BOOSTER, X, Y * 1e-24)(X) / 1e-24, fit(SMALL_BOOSTER, X, Y)(X), atol=1e-4)
+
+
 @pytest.mark.slow
 def test_twenty_million_rows_are_counted_exactly():
     n = 20_000_001
@@ -146,6 +150,13 @@ def test_bad_values_under_jit_give_nan_and_a_checkify_error(arguments):
 
     assert np.isnan(jax.jit(predictions)(arguments)).all()
     assert " must " in checkify.checkify(jax.jit(predictions))(arguments)[0].get()
+
+
+@pytest.mark.parametrize("learner", [je.random_forest(n_members=2), SMALL_BOOSTER], ids=["forest", "booster"])
+def test_trees_finish_on_bad_values_under_jit(learner):
+    predictions = jax.jit(lambda y, weights: fit(learner, X, y, weights=weights)(X))
+    for arguments, _ in BAD_VALUES[:6]:
+        assert np.isnan(predictions(arguments.get("y", Y), arguments.get("weights", np.ones(200)))).all()
 
 
 def test_column_vectors_are_flattened_and_vector_losses_refused():

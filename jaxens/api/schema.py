@@ -104,7 +104,8 @@ def count_rows(name: str, X: ArrayLike, *, least: int = 0) -> int:
         raise TypeError(f"{name} is a sparse matrix; pass {name}.toarray()")
     shape = X.shape if hasattr(X, "shape") else columns.as_array(name, X).shape
     if len(shape) < 2 or 0 in shape[1:]:
-        raise ValueError(f"{name} must have shape (rows, columns), got {shape}; for one column use {name}[:, None]")
+        hint = f"use {name}[:, None] for one column, or {name}[None] for one row"
+        raise ValueError(f"{name} must have shape (rows, columns), got {shape}; {hint}")
     if shape[0] < least:
         raise ValueError(f"{name} has no rows")
     return int(shape[0])

@@ -100,8 +100,10 @@ def best_splits(
     cut = jnp.where(above > 0, cut, problem.bins.width - 1)
     missing_right = jnp.where(missing_weight > 0, missing_right, above > below * (1 + _TIE))
     left_weight = below + jnp.where(missing_right, 0, missing_weight)
-    gain = (best - _penalty(problem, whole, scale)) * (scale.target / scale.curvature) * scale.target
-    gain = jnp.where(best > -jnp.inf, gain, -jnp.inf)
+    unscaled = best - _penalty(problem, whole, scale)
+    # For tiny targets the product underflows, but its sign must survive.
+    size = jnp.abs(unscaled) * (scale.target / scale.curvature) * scale.target
+    gain = jnp.where(best > -jnp.inf, jnp.sign(unscaled) * jnp.maximum(size, jnp.finfo(size.dtype).tiny), -jnp.inf)
     return Splits(
         feature, cut, missing_right, gain, left_weight * scale.weight, (whole[0] - left_weight) * scale.weight
     )
