@@ -1,28 +1,55 @@
-"""Ensembles as pure functions, in JAX. The names here, in `losses` and in `sampling` are the public interface."""
+"""Ensembles as pure functions, in JAX. Public names are here and in `explain`, `losses` and `sampling`."""
 
-from jaxens import losses, sampling
+from jaxens import explain, losses, sampling
 from jaxens.api.ask import (
     evaluate,
     oob_evaluate,
     oob_predict,
+    predict_gate,
     predict_labels,
     predict_members,
     predict_scores,
+    replay_weights,
     staged_predict,
 )
+from jaxens.api.cross_validation import cross_val_predict, out_of_fold
 from jaxens.api.fit import fit
 from jaxens.api.model import Model, predict
 from jaxens.core.data import Data
 from jaxens.core.learner import Learner
 from jaxens.core.pytree import static
+from jaxens.ensembles.adaboost import adaboost
+from jaxens.ensembles.averaging import averaging, voting
+from jaxens.ensembles.bayesian import bayesian_averaging
 from jaxens.ensembles.boosting import boosting
+from jaxens.ensembles.calibrate import calibrate
+from jaxens.ensembles.combiners import greedy, inverse_error
+from jaxens.ensembles.cross_fit import cross_fit
 from jaxens.ensembles.replicate import bagging, replicate
 from jaxens.ensembles.resample import bootstrap, subsample
+from jaxens.ensembles.selection import grid, selection
+from jaxens.ensembles.simplex import simplex
+from jaxens.ensembles.stacking import stacking
+from jaxens.ensembles.standardize import standardize
 from jaxens.ensembles.subspace import subspace
 from jaxens.learners.constant import constant
+from jaxens.learners.frozen import frozen
+from jaxens.learners.linear import linear
+from jaxens.learners.mlp import mlp
+from jaxens.learners.neighbors import neighbors
+from jaxens.learners.network import network
+from jaxens.learners.oblique import oblique_stump, oblique_tree
+from jaxens.learners.svm import svm
 from jaxens.learners.tree import stump, tree
 from jaxens.learners.user import learner
-from jaxens.recipes import extra_trees, gradient_boosting, random_forest
+from jaxens.recipes import (
+    deep_ensemble,
+    extra_trees,
+    gradient_boosting,
+    mixture_of_experts,
+    oblique_forest,
+    random_forest,
+)
 
 __version__ = "0.1.0"
 
@@ -30,29 +57,58 @@ __all__ = [
     "Data",
     "Learner",
     "Model",
+    "adaboost",
+    "averaging",
     "bagging",
+    "bayesian_averaging",
     "boosting",
     "bootstrap",
+    "calibrate",
     "constant",
+    "cross_fit",
+    "cross_val_predict",
+    "deep_ensemble",
     "evaluate",
+    "explain",
     "extra_trees",
     "fit",
+    "frozen",
     "gradient_boosting",
+    "greedy",
+    "grid",
+    "inverse_error",
     "learner",
+    "linear",
     "losses",
+    "mixture_of_experts",
+    "mlp",
+    "neighbors",
+    "network",
+    "oblique_forest",
+    "oblique_stump",
+    "oblique_tree",
     "oob_evaluate",
     "oob_predict",
+    "out_of_fold",
     "predict",
+    "predict_gate",
     "predict_labels",
     "predict_members",
     "predict_scores",
     "random_forest",
+    "replay_weights",
     "replicate",
     "sampling",
+    "selection",
+    "simplex",
+    "stacking",
     "staged_predict",
+    "standardize",
     "static",
     "stump",
     "subsample",
     "subspace",
+    "svm",
     "tree",
+    "voting",
 ]

@@ -1,10 +1,19 @@
 """Famous methods, as compositions."""
 
-from jaxens.core.learner import Learner
+from collections.abc import Sequence
+from typing import Any
+
+from jaxens.core import settings
+from jaxens.core.learner import Learner, checked_learner
 from jaxens.core.settings import FeatureCount, Number
 from jaxens.ensembles import resample
 from jaxens.ensembles.boosting import Schedule, boosting
+from jaxens.ensembles.committee import checked_learners
+from jaxens.ensembles.mixture import MixtureOfExperts
 from jaxens.ensembles.replicate import bagging, replicate
+from jaxens.learners.linear import linear
+from jaxens.learners.mlp import mlp
+from jaxens.learners.oblique import oblique_tree
 from jaxens.learners.tree import tree
 
 
@@ -52,6 +61,53 @@ def extra_trees(
         random_thresholds=True,
     )
     return replicate(member, n_members=n_members, combine=combine)
+
+
+def oblique_forest(
+    *,
+    n_members: int = 100,
+    max_features: FeatureCount | None = "sqrt",
+    max_depth: int | None = None,
+    max_leaves: int | None = None,
+    min_leaf_weight: Number | None = None,
+    n_bins: int = 63,
+    n_projections: int = 4,
+    combine: str = "mean",
+) -> Learner:
+    """Bagged oblique trees. The settings are those of `bagging` and `oblique_tree`."""
+    member = oblique_tree(
+        max_features=max_features,
+        max_depth=max_depth,
+        max_leaves=max_leaves,
+        min_leaf_weight=min_leaf_weight,
+        n_bins=n_bins,
+        n_projections=n_projections,
+    )
+    return bagging(member, n_members=n_members, combine=combine)
+
+
+def deep_ensemble(*, n_members: int = 5, combine: str = "mean", **mlp_settings: Any) -> Learner:
+    """Networks that differ in their first weights and their minibatches: `replicate(mlp(**mlp_settings))`."""
+    return replicate(mlp(**mlp_settings), n_members=n_members, combine=combine)
+
+
+def mixture_of_experts(experts: Sequence[Learner], *, gate: Learner | None = None, n_rounds: int = 30) -> Learner:
+    """Experts that each learn a region of `X`, and a gate that learns which to trust where.
+
+    It starts from k-means. Each round refits the experts to their shares of the rows and the gate to predict those
+    shares, and then shares the rows out by the posterior, with likelihoods as in `bayesian_averaging`. It finds a local
+    optimum, which depends on the key. An expert that can fit any row, such as a full tree, takes them all.
+
+    Args:
+        experts: At least two learners.
+        gate: `linear()`, or any learner. It is fitted under `softmax`, to a weighted copy of the rows for each expert.
+        n_rounds: The rounds of expectation maximisation.
+    """
+    members = checked_learners(experts, "experts")
+    if len(members) < 2:
+        raise ValueError("experts must hold at least two learners")
+    gate = linear() if gate is None else checked_learner(gate, "gate")
+    return MixtureOfExperts(members, gate, settings.count("n_rounds", n_rounds))
 
 
 def gradient_boosting(

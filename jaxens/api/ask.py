@@ -1,26 +1,26 @@
 """Questions to a fitted model, beyond `predict`."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxens.api.model import Model, checked_model, deliver, inputs_for, predict, predictions_of, scores_of
+from jaxens.api.model import Model, checked_model, deliver, inputs_for, members_of, predict, predictions_of, scores_of
 from jaxens.api.schema import target_arrays
 from jaxens.core.arrays import per_row
 from jaxens.core.columns import ArrayLike, Validity
 from jaxens.core.data import Data
-from jaxens.core.learner import Learner
 from jaxens.core.loss import ClassificationLoss, Loss
 from jaxens.core.pytree import PyTree, is_traced
+from jaxens.ensembles.adaboost import Adaboost
 from jaxens.ensembles.boosting import Boosting
+from jaxens.ensembles.mixture import MixtureOfExperts
 from jaxens.ensembles.replicate import Replicate
 
 Metric = Callable[[Any, Any, Any], Any]
-_Ensemble = TypeVar("_Ensemble", bound=Learner)
 
 
 def predict_scores(model: Model, X: ArrayLike, *, offset: ArrayLike | None = None) -> Any:
@@ -51,19 +51,33 @@ def predict_labels(model: Model, X: ArrayLike, *, offset: ArrayLike | None = Non
 
 
 def predict_members(model: Model, X: ArrayLike) -> Any:
-    """Each member's predictions, shape (members, n, ...). For a booster, what each round adds to the scores."""
+    """Each member's predictions, shape (members, n, ...). For `boosting`, what each round adds to the scores."""
     features = inputs_for(model, X)[0]
     learner, params, features = model.learner.unwrap(model.params, features)
-    if not isinstance(learner, Replicate | Boosting):
+    if not hasattr(learner, "predict_members"):
         raise TypeError(f"predict_members needs an ensemble, but the model is of {model.learner}")
-    return deliver(model, X, _members(learner, params, features), shift=isinstance(learner, Replicate))
+    return deliver(model, X, members_of(learner, params, features), shift=not isinstance(learner, Boosting))
 
 
 def staged_predict(model: Model, X: ArrayLike, *, offset: ArrayLike | None = None) -> Any:
     """A booster's predictions after each round, shape (n_rounds, n, ...). They stop changing at the best round."""
     features, offset, valid = inputs_for(model, X, offset)
-    learner, params, features = _unwrap(model, features, Boosting, "staged_predict needs a boosted model")
+    learner, params, features = _unwrap(model, features, Boosting | Adaboost, "staged_predict needs a boosted model")
     return deliver(model, X, _staged(learner, params, features, offset), valid)
+
+
+def replay_weights(model: Model, X: ArrayLike, y: PyTree, weights: ArrayLike | None = None) -> Any:
+    """From AdaBoost's training data, the row weights of each round, shape (n_rounds, n); NaN for rounds not run."""
+    data, valid = checked_model(model)._schema.data(model.loss, X, y, weights, None)
+    learner, params, features = _unwrap(model, data.X, Adaboost, "replay_weights needs an AdaBoost model")
+    return deliver(model, X, learner.replay_weights(params, data.replace(X=features)), valid, shift=False)
+
+
+def predict_gate(model: Model, X: ArrayLike) -> Any:
+    """Each expert's share of a mixture's prediction, shape (n, experts)."""
+    features = inputs_for(model, X)[0]
+    learner, params, features = _unwrap(model, features, MixtureOfExperts, "predict_gate needs a mixture of experts")
+    return deliver(model, X, learner.gate.predict(params.gate, features), shift=False)
 
 
 def oob_predict(model: Model, X: ArrayLike, *, offset: ArrayLike | None = None) -> Any:
@@ -135,7 +149,7 @@ def _require_out_of_bag(weights: Array) -> None:
         raise ValueError("no row is out of bag: the members must leave rows out, as in bagging or random_forest")
 
 
-def _unwrap(model: Model, X: Array, kind: type[_Ensemble], need: str) -> tuple[_Ensemble, PyTree, Array]:
+def _unwrap(model: Model, X: Array, kind: Any, need: str) -> tuple[Any, PyTree, Array]:
     learner, params, X = model.learner.unwrap(model.params, X)
     if not isinstance(learner, kind):
         raise TypeError(f"{need}, but the model is of {model.learner}")
@@ -152,12 +166,7 @@ def _mean_loss(loss: Loss, scores: Array, data: Data) -> Array:
 
 
 @jax.jit
-def _members(learner: Replicate | Boosting, params: PyTree, X: Array) -> Array:
-    return learner.predict_members(params, X)
-
-
-@jax.jit
-def _staged(learner: Boosting, params: PyTree, X: Array, offset: Array | None) -> Array:
+def _staged(learner: Boosting | Adaboost, params: PyTree, X: Array, offset: Array | None) -> Array:
     scores = learner.staged_scores(params, X)
     return params.loss.inverse_link(scores if offset is None else scores + offset[None])
 
@@ -165,6 +174,4 @@ def _staged(learner: Boosting, params: PyTree, X: Array, offset: Array | None) -
 @jax.jit
 def _out_of_bag(learner: Replicate, params: PyTree, X: Array, offset: Array | None) -> tuple[Array, Array]:
     predictions, has_votes = learner.predict_out_of_bag(params, X)
-    if offset is not None:
-        predictions = params.loss.inverse_link(params.loss.link(predictions) + offset)
-    return predictions, has_votes
+    return params.loss.with_offset(predictions, offset), has_votes

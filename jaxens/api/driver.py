@@ -26,14 +26,16 @@ _MOST_THAT_TRIMMING_SAVES = 16
 def run_fit(key: Array, learner: Learner, data: Data, loss: Loss, *, progress: bool) -> PyTree:
     """The fitted parameters."""
     arguments = prepare(learner, data), data, loss
-    size = _chunk_size(learner, len(data.X))
+    n_steps = learner.count_steps(data)
+    size = _chunk_size(learner, n_steps, len(data.X))
     if not is_traced((key, learner, arguments)):
         # A trace may also show only in a result, inside `jit`, or in a value that a user's function closes over.
         state = _init(learner, key, *arguments)
         inputs = learner, state, np.arange(size, dtype=np.int32), *arguments
         if not is_traced(state) and not _closes_over_tracers(chunk := _steps.trace(*inputs), inputs):
-            state, pieces = _run_steps(chunk, learner, state, arguments, size, progress)
-            return jax.device_put(trim(jax.device_get(learner.finish(state, pieces, data, loss))))
+            state, pieces = _run_steps(chunk, learner, state, arguments, n_steps, size, progress)
+            params = learner.finish(state, pieces, data, loss)
+            return params if is_traced(params) else jax.device_put(trim(jax.device_get(params)))
     _check_budget(count_bytes(_fit.eval_shape(learner, key, *arguments)))
     return _fit(learner, key, *arguments)
 
@@ -43,10 +45,10 @@ def _closes_over_tracers(chunk: Traced, inputs: PyTree) -> bool:
 
 
 def _run_steps(
-    chunk: Traced, learner: Learner, state: PyTree, arguments: PyTree, size: int, progress: bool
+    chunk: Traced, learner: Learner, state: PyTree, arguments: PyTree, n_steps: int, size: int, progress: bool
 ) -> tuple[PyTree, PyTree]:
     """The last state, and all the pieces on the host. The last chunk may run past the end."""
-    starts, offsets = range(0, learner.n_steps, size), np.arange(size, dtype=np.int32)
+    starts, offsets = range(0, n_steps, size), np.arange(size, dtype=np.int32)
     fewest_chunks = 1 if learner.may_stop_early else len(starts)
     _check_budget(count_bytes(chunk.out_info[1]) * fewest_chunks / _MOST_THAT_TRIMMING_SAVES)
     # Threads do not inherit JAX's contexts, such as `enable_x64`, so they get a finished executable.
@@ -62,21 +64,21 @@ def _run_steps(
     # XLA grows a deep tree on one core, and calls from one thread run in turn.
     side_by_side = learner.steps_are_independent and tuned_for_cpu()
     blocks = []
-    with ThreadPoolExecutor(_n_cores()) as pool, tqdm(total=learner.n_steps, disable=not progress, desc="fit") as bar:
+    with ThreadPoolExecutor(_n_cores()) as pool, tqdm(total=n_steps, disable=not progress, desc="fit") as bar:
         for block in (pool.map if side_by_side else map)(run_chunk, starts):
             blocks.append(block)
             _check_budget(count_bytes(block) * max(fewest_chunks, len(blocks)))
-            bar.update(min(size, learner.n_steps - bar.n))
+            bar.update(min(size, n_steps - bar.n))
             if learner.may_stop_early and learner.is_done(state):
                 break
-    return state, jax.tree.map(lambda *leaves: _concatenate(leaves)[: learner.n_steps], *blocks)
+    return state, jax.tree.map(lambda *leaves: _concatenate(leaves)[:n_steps], *blocks)
 
 
-def _chunk_size(learner: Learner, n_rows: int) -> int:
+def _chunk_size(learner: Learner, n_steps: int, n_rows: int) -> int:
     most = min(16, 2**22 // n_rows) if tuned_for_cpu() else min(128, 2**28 // n_rows)
     if tuned_for_cpu() and learner.steps_are_independent:
-        most = min(most, 2**15 // n_rows, learner.n_steps // (4 * _n_cores()))
-    return even_block(learner.n_steps, max(most, 1))
+        most = min(most, 2**15 // n_rows, n_steps // (4 * _n_cores()))
+    return even_block(n_steps, max(most, 1))
 
 
 def _n_cores() -> int:

@@ -93,3 +93,8 @@ def predictions_of(learner: Learner, params: PyTree, loss: Loss, X: Array, offse
     if offset is None and len(X) > 0:
         return learner.predict(params, X)
     return loss.inverse_link(scores_of(learner, params, loss, X, offset))
+
+
+@jax.jit
+def members_of(learner: Any, params: PyTree, X: Array) -> Array:
+    return learner.predict_members(params, X)

@@ -44,6 +44,11 @@ def divide(numerator: Array, denominator: Array) -> Array:
     return jnp.where(empty, 0, numerator / jnp.where(empty, 1, denominator))
 
 
+def matmul(left: Array, right: Array) -> Array:
+    """At full precision, which a GPU or TPU would otherwise trade for speed."""
+    return jnp.matmul(left, right, precision="highest")
+
+
 def running_total(counts: Array) -> Array:
     """`cumsum` as int32. For a short array, a masked sum is one kernel to compile in place of several."""
     counts, index = counts.astype(jnp.int32), jnp.arange(len(counts))

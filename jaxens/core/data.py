@@ -7,7 +7,9 @@ import numpy as np
 from jax import Array
 
 from jaxens.core.arrays import divide
+from jaxens.core.groups import Row, sum_over_all
 from jaxens.core.line_search import LineSearch
+from jaxens.core.loss import Loss, best_constants
 from jaxens.core.pytree import PyTree, Struct
 from jaxens.core.sums import weighted_mean_or_zero
 
@@ -38,6 +40,15 @@ class Data(Struct):
     def map_features(self, fn: Callable[[Array], Array]) -> "Data":
         """Apply `fn` to the training and the validation features."""
         return self.replace(X=fn(self.X), validation=self.validation and self.validation.map_features(fn))
+
+    def best_constant(self, loss: Loss) -> Array:
+        """The score that minimises the loss, when the offset is added to it."""
+        group_sum = sum_over_all(Row(self.y, self.offset), self.weights_with_curvature())
+        return best_constants(loss, group_sum, self.y, self.offset is not None, as_scores=True)[0]
+
+    def without_line_search(self) -> "Data":
+        """For members whose predictions will be judged against the targets, not the true loss."""
+        return self.replace(line_search=None)
 
     def has_varied_targets(self) -> bool:
         """Whether the rows' targets differ. Their values must be known."""

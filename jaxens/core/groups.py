@@ -48,6 +48,15 @@ def sum_over_segments(rows: Row, weights: Array, segment: Array, n_segments: int
     return group_sum
 
 
+def sum_over_lists(rows: Row, weights: Array) -> GroupSum:
+    """Each group has a list of rows of its own: the leading axes are (groups, rows)."""
+
+    def group_sum(fn: RowFunction, state: PyTree) -> Array:
+        return weighted(jax.vmap(jax.vmap(fn, (None, 0)))(state, rows), weights).sum(1)
+
+    return group_sum
+
+
 def group_weights(group_sum: GroupSum) -> Array:
     return group_sum(lambda _, row: jnp.ones(1), None)[:, 0]
 

@@ -1,11 +1,12 @@
 """The learner protocol."""
 
 import abc
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxens.core.blocks import map_in_blocks
 from jaxens.core.data import Data
@@ -28,7 +29,10 @@ class Learner(Recipe, abc.ABC):
         """Predictions (means, probabilities, quantiles), each depending on its own row only."""
 
     def prepare(self, data: Data) -> PyTree:
-        """Work on `X` and `weights`, such as binning, that an ensemble does once for all members. `y` is None."""
+        """Work on `X` and `weights`, such as binning, that an ensemble does once for all members.
+
+        `y` is None. Learners that differ only in numeric settings share it, so it must not depend on those.
+        """
         return None
 
     @property
@@ -49,6 +53,11 @@ class Learner(Recipe, abc.ABC):
     @property
     def allows_shifts(self) -> bool:
         """Whether moving the origin of a column or of the target changes nothing but the origin."""
+        return False
+
+    @property
+    def combines_members(self) -> bool:
+        """Whether `X` holds members' predictions, shaped (rows, members, ...), which stacking must not flatten."""
         return False
 
     def warn_about(self, weights: Array, loss: Loss) -> None:
@@ -82,9 +91,8 @@ class Learner(Recipe, abc.ABC):
         """The weights that a fit with this key ends up giving the rows. Those with 0 are out of bag."""
         return data.weights
 
-    @property
-    def n_steps(self) -> int:
-        """A fit is `init`, then `steps` over 0 to `n_steps - 1` in order and in chunks of any size, then `finish`."""
+    def count_steps(self, data: Data) -> int:
+        """A fit is `init`, then `steps` over this many indices, in order and in chunks of any size, then `finish`."""
         return 1
 
     @property
@@ -94,7 +102,7 @@ class Learner(Recipe, abc.ABC):
 
     @property
     def may_stop_early(self) -> bool:
-        """Whether to ask `is_done` between chunks. If so, `finish` may get fewer than `n_steps` pieces."""
+        """Whether to ask `is_done` between chunks. If so, `finish` may get fewer pieces than there are steps."""
         return False
 
     def is_done(self, state: PyTree) -> Array | bool:
@@ -106,7 +114,7 @@ class Learner(Recipe, abc.ABC):
         return key
 
     def steps(self, state: PyTree, indices: Array, prepared: PyTree, data: Data, loss: Loss) -> tuple[PyTree, PyTree]:
-        """The next state and a stack of pieces, one an index. Indices from `n_steps` on must not change the state."""
+        """The next state and a stack of pieces, one an index. Indices past the last step must not change the state."""
         return state, jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], self.fit(state, prepared, data, loss))
 
     def finish(self, state: PyTree, pieces: PyTree, data: Data, loss: Loss) -> PyTree:
@@ -114,20 +122,43 @@ class Learner(Recipe, abc.ABC):
         return jax.tree.map(lambda leaf: leaf[0], pieces)
 
 
+class SteppedLearner(Learner):
+    """A learner that is written as `init`, `steps` and `finish`."""
+
+    def fit(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> PyTree:
+        state = self.init(key, prepared, data, loss)
+        indices = jnp.arange(self.count_steps(data), dtype="int32")
+        return self.finish(*self.steps(state, indices, prepared, data, loss), data, loss)
+
+
+def scan_until(
+    is_done: Callable[[PyTree], Array], step: Callable[[PyTree, Array], PyTree], state: PyTree, indices: Array
+) -> tuple[PyTree, PyTree]:
+    """Scan `step(state, index)`, which gives a state and a piece. Once done, the state stays and pieces are zeros."""
+    # Without a checkpoint, `grad` would keep every step's temporaries.
+    run = jax.jit(jax.checkpoint(step, prevent_cse=False))
+
+    def skip(state: PyTree, index: Array) -> tuple[PyTree, PyTree]:
+        return state, jax.tree.map(jnp.zeros_like, run.eval_shape(state, index)[1])
+
+    return lax.scan(lambda state, index: lax.cond(is_done(state), skip, run, state, index), state, indices)
+
+
 def prepare(learner: Learner, data: Data) -> PyTree:
     """Call `learner.prepare` with the targets hidden, so that no fold can learn from another's."""
     return learner.prepare(Data(data.X, None, data.weights, groups=data.groups))
 
 
-def fit_in_steps(learner: Learner, key: Array, prepared: PyTree, data: Data, loss: Loss) -> PyTree:
-    """`fit` for a learner that is written as `init`, `steps` and `finish`."""
-    state = learner.init(key, prepared, data, loss)
-    indices = jnp.arange(learner.n_steps, dtype="int32")
-    return learner.finish(*learner.steps(state, indices, prepared, data, loss), data, loss)
+def handed_to(learner: Learner, data: Data) -> Data:
+    """`data` with its curvature multiplied into the weights, unless `learner` honours curvature."""
+    if data.curvature is None or learner.honours_curvature:
+        return data
+    validation = data.validation and handed_to(learner, data.validation)
+    return data.replace(weights=data.weights * data.curvature, curvature=None, validation=validation)
 
 
-def checked_learner(learner: Any) -> Learner:
+def checked_learner(learner: Any, name: str = "learner") -> Learner:
     if isinstance(learner, Learner):
         return learner
     hint = f"; call it, as in {learner.__name__}()" if hasattr(learner, "__name__") else ""
-    raise TypeError(f"learner must be a jaxens learner such as tree(), got {type(learner).__name__}{hint}")
+    raise TypeError(f"{name} must be a jaxens learner such as tree(), got {type(learner).__name__}{hint}")

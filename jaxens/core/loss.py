@@ -68,6 +68,19 @@ class Loss(Recipe, abc.ABC):
         """
         return self(jnp.where(jnp.arange(self.n_scores) == index, score, others), y)
 
+    @property
+    def curves_everywhere(self) -> bool:
+        """Whether there are no straight pieces, on which Newton's method would be blind."""
+        return self.smooth
+
+    @property
+    def noise_exponent(self) -> float | None:
+        """None if the loss is a negative log-likelihood as it stands.
+
+        Otherwise it has a free scale `s`, and the negative log-likelihood is `exponent * (loss / s + log(s))`.
+        """
+        return None
+
     def admits(self, y: Any) -> Array:
         """Whether each finite target is in the loss's domain. `y` may be a NumPy array."""
         return y == y
@@ -92,6 +105,13 @@ class Loss(Recipe, abc.ABC):
         """The weighted mean loss of many rows."""
         return weighted_mean(jax.vmap(self)(scores, y), weights)
 
+    def of_predictions(self, predictions: Array, y: PyTree, offset: Array | None) -> Array:
+        """Each row's loss, from predictions that leave out the offset."""
+        return jax.vmap(self)(self.link(predictions) if offset is None else self.link(predictions) + offset, y)
+
+    def with_offset(self, predictions: Array, offset: Array | None) -> Array:
+        return predictions if offset is None else self.inverse_link(self.link(predictions) + offset)
+
     def statistic(self, y: PyTree) -> Array | None:
         """The function of one target whose weighted mean is the best constant prediction, if there is one."""
         return None
@@ -105,7 +125,13 @@ class Loss(Recipe, abc.ABC):
 
 
 class ClassificationLoss(Loss):
-    """A loss whose `y` holds class codes from 0 to `n_labels - 1`."""
+    """A loss whose `y` holds class codes from 0 to `n_labels - 1`.
+
+    Attributes:
+        score_per_margin: The score for a margin of 1 under AdaBoost's exponential loss.
+    """
+
+    score_per_margin: ClassVar[float] = 1.0
 
     @property
     @abc.abstractmethod

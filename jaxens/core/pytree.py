@@ -62,6 +62,14 @@ def is_traced(tree: PyTree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def as_pytree_function(name: str, function: Any) -> Any:
+    """A callable as a pytree. One that is a pytree of arrays, such as a model, stays so, and can be traced."""
+    if not callable(function):
+        raise TypeError(f"{name} must be a function, got {function!r}")
+    is_pytree = all(isinstance(leaf, jax.Array | np.ndarray) for leaf in jax.tree.leaves(function))
+    return function if is_pytree else jax.tree_util.Partial(function)
+
+
 def count_bytes(tree: PyTree) -> int:
     """The size of a pytree of arrays or of their shapes."""
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype"))
@@ -71,6 +79,10 @@ def describe(value: Any) -> str:
     """A short text: functions by name, small arrays by value, large or traced ones by shape."""
     if isinstance(value, Struct):
         return repr(value)
+    if isinstance(value, tuple | list) and not hasattr(value, "_fields"):
+        return f"[{', '.join(map(describe, value))}]"
+    if isinstance(value, jax.tree_util.Partial):
+        return describe(value.func)
     if isinstance(value, float):
         return f"{value:.6g}"
     if isinstance(value, jax.Array | np.ndarray):
@@ -86,5 +98,5 @@ def _arguments(struct: Struct) -> str:
     for field in _fields(struct):
         text = describe(getattr(struct, field.name))
         if text not in ("None", describe(field.default)):
-            shown.append(text if field.name == "learner" else f"{field.name}={text}")
+            shown.append(text if field.name in ("learner", "learners") else f"{field.name}={text}")
     return ", ".join(shown)

@@ -56,6 +56,15 @@ def proper_fraction(name: str, value: Number) -> Array:
     return number(name, value, "strictly between 0 and 1", lambda x: (x > 0) & (x < 1))
 
 
+def shares(name: str, value: Any, length: int) -> Array:
+    """One weight for each of `length` members."""
+    rule = "finite, not negative and not all 0"
+    array = number(name, value, rule, lambda x: (x >= 0) & x.any(), max_ndim=1)
+    if array.shape != (length,):
+        raise ValueError(f"{name} must have one entry for each of the {length} learners, got shape {array.shape}")
+    return array
+
+
 def choice(name: str, value: Any, options: tuple[Any, ...]) -> Any:
     if is_traced(value) or value not in options:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}; got {value!r}")

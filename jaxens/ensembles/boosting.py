@@ -14,10 +14,9 @@ from jaxens.core import settings
 from jaxens.core.arrays import next_power_of_two, pad_rows, per_row
 from jaxens.core.blocks import map_row_blocks
 from jaxens.core.data import Data
-from jaxens.core.groups import Row, sum_over_all
-from jaxens.core.learner import Learner, checked_learner, fit_in_steps
+from jaxens.core.learner import Learner, SteppedLearner, checked_learner, handed_to, scan_until
 from jaxens.core.line_search import LineSearch
-from jaxens.core.loss import Loss, best_constants
+from jaxens.core.loss import Loss
 from jaxens.core.one_score import OneScore, Turn, take_turns
 from jaxens.core.pytree import PyTree, static
 from jaxens.core.settings import Number
@@ -26,8 +25,7 @@ from jaxens.core.trimming import Trimmable
 from jaxens.ensembles.quadratic import line_search_at, pseudo_residuals
 from jaxens.ensembles.wrapper import Wrapper
 from jaxens.losses import squared_error
-from jaxens.sampling._folds import Folds, Holdout
-from jaxens.sampling._units import Units
+from jaxens.sampling._folds import Folds, hold_out
 
 Schedule = Callable[[Array], Array]
 
@@ -81,7 +79,7 @@ class _State(NamedTuple):
     rounds_run: Array
 
 
-class Boosting(Wrapper):
+class Boosting(Wrapper, SteppedLearner):
     n_rounds: int = static()
     learning_rate: Array | None = None
     schedule: Schedule | None = static(default=None)
@@ -101,25 +99,19 @@ class Boosting(Wrapper):
     def refits_leaves(self) -> bool:
         return False
 
-    @property
-    def n_steps(self) -> int:
+    def count_steps(self, data: Data) -> int:
         return self.n_rounds
 
     @property
     def may_stop_early(self) -> bool:
         return self.patience is not None
 
-    def fit(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> FittedRounds:
-        return fit_in_steps(self, key, prepared, data, loss)
-
     def init(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> _State:
         holdout_key, key = jax.random.split(key)
-        held_out = None
-        if self.validation_fraction is not None and data.validation is None:
-            held_out = Holdout(self.validation_fraction).divide(holdout_key, Units.of(data.weights, data.groups), None)
+        held_out = hold_out(holdout_key, self.validation_fraction, data)
+        if held_out is not None:
             data = data.replace(weights=held_out.train[0])
-        group_sum = sum_over_all(Row(data.y, data.offset), data.weights_with_curvature())
-        start = best_constants(loss, group_sum, data.y, data.offset is not None, as_scores=True)[0]
+        start = data.best_constant(loss)
         scores = [_start_scores(start, rows) for rows in _tracked(data)]
         best_loss = _mean_losses(loss, scores, data, held_out)[-1]
         return _State(key, start, held_out, scores, best_loss, jnp.int32(0), jnp.int32(0))
@@ -131,13 +123,7 @@ class Boosting(Wrapper):
     def steps(self, state: _State, indices: Array, prepared: PyTree, data: Data, loss: Loss) -> tuple[_State, PyTree]:
         if state.held_out is not None:
             data = data.replace(weights=state.held_out.train[0])
-        # Without a checkpoint, `grad` would keep every round's temporaries.
-        run = jax.jit(jax.checkpoint(partial(self._round, prepared, data, loss), prevent_cse=False))
-
-        def skip(state: _State, index: Array) -> tuple[_State, PyTree]:
-            return state, jax.tree.map(jnp.zeros_like, run.eval_shape(state, index)[1])
-
-        return lax.scan(lambda state, index: lax.cond(self.is_done(state), skip, run, state, index), state, indices)
+        return scan_until(self.is_done, partial(self._round, prepared, data, loss), state, indices)
 
     def finish(self, state: _State, pieces: PyTree, data: Data, loss: Loss) -> FittedRounds:
         members, step_sizes, losses = pieces
@@ -199,9 +185,8 @@ class Boosting(Wrapper):
         self, key: Array, prepared: PyTree, data: Data, searches: list[LineSearch]
     ) -> tuple[PyTree, Array, list[Array]]:
         """The base learner's parameters, its step size, and its predictions on each of `_tracked`."""
-        expand = partial(pseudo_residuals, order=self.order, keep_curvature=self.learner.honours_curvature)
-        residuals, *held_out = map(expand, searches, _tracked(data))
-        residuals = residuals.replace(validation=held_out[0] if held_out else None)
+        residuals, *held_out = map(partial(pseudo_residuals, order=self.order), searches, _tracked(data))
+        residuals = handed_to(self.learner, residuals.replace(validation=held_out[0] if held_out else None))
         member, direction = self.learner.fit_predict(key, prepared, residuals, squared_error())
         step_size = searches[0].rate
         if not self.learner.refits_leaves:

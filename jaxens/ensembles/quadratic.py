@@ -33,8 +33,7 @@ def line_search_at(loss: OneScore, score: Array, others: Array | None, data: Dat
     return LineSearch(loss, rows, gradient, curvature, flat, rate)
 
 
-def pseudo_residuals(search: LineSearch, data: Data, *, order: int, keep_curvature: bool) -> Data:
+def pseudo_residuals(search: LineSearch, data: Data, *, order: int) -> Data:
     """Squared error on this data is the loss's expansion to `order`, but for a constant."""
     curvature = search.curvature if order == 2 else jnp.ones_like(search.curvature)
-    residuals = Data(data.X, -search.gradient / curvature, data.weights, curvature, None, data.groups, None, search)
-    return residuals if keep_curvature else residuals.replace(weights=data.weights * curvature, curvature=None)
+    return Data(data.X, -search.gradient / curvature, data.weights, curvature, None, data.groups, None, search)

@@ -1,5 +1,7 @@
 """Many independent fits of one learner, combined."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -8,10 +10,11 @@ from jaxens.core import settings
 from jaxens.core.arrays import per_row
 from jaxens.core.blocks import map_in_blocks, map_row_blocks
 from jaxens.core.data import Data
-from jaxens.core.learner import Learner, checked_learner, fit_in_steps
-from jaxens.core.loss import ClassificationLoss, Loss
+from jaxens.core.learner import Learner, SteppedLearner, checked_learner
+from jaxens.core.loss import Loss
 from jaxens.core.pytree import PyTree, Struct, count_bytes, static
-from jaxens.core.sums import weighted_mean
+from jaxens.ensembles import ballots
+from jaxens.ensembles.committee import working_bytes
 from jaxens.ensembles.resample import bootstrap
 from jaxens.ensembles.wrapper import Wrapper
 
@@ -32,24 +35,19 @@ class FittedMembers(Struct):
     n_rows: int = static()
 
 
-class Replicate(Wrapper):
+class Replicate(Wrapper, SteppedLearner):
     n_members: int = static()
     combine: str = static(default="mean")
 
-    @property
-    def n_steps(self) -> int:
+    def count_steps(self, data: Data) -> int:
         return self.n_members
 
     @property
     def steps_are_independent(self) -> bool:
         return True
 
-    def fit(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> FittedMembers:
-        return fit_in_steps(self, key, prepared, data, loss)
-
     def init(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> Array:
-        if self.combine == "vote" and not isinstance(loss, ClassificationLoss):
-            raise ValueError(f'combine="vote" needs a classification loss, but the members are fitted under {loss}')
+        ballots.check_loss(self.combine, loss)
         return key
 
     def steps(self, state: Array, indices: Array, prepared: PyTree, data: Data, loss: Loss) -> tuple[Array, PyTree]:
@@ -59,8 +57,7 @@ class Replicate(Wrapper):
                 self.learner.row_weights(key, data, loss) > 0
             )
 
-        working_bytes = count_bytes(prepared) + 64 * len(data.X) * (2 + loss.n_scores) + 2**24
-        return state, map_in_blocks(fit_member, indices, working_bytes)
+        return state, map_in_blocks(fit_member, indices, working_bytes(prepared, data, loss))
 
     def finish(self, state: Array, pieces: PyTree, data: Data, loss: Loss) -> FittedMembers:
         members, in_bag = pieces
@@ -77,7 +74,7 @@ class Replicate(Wrapper):
 
     def predict(self, params: FittedMembers, X: Array) -> Array:
         def predict_block(X: Array) -> Array:
-            return self._combined(self._ballots(params, X), params.member_weights, params.loss)
+            return ballots.count(self.combine, self._ballots(params, X), params.member_weights, params.loss)
 
         return map_row_blocks(predict_block, X, self.n_members * params.loss.n_scores)
 
@@ -94,7 +91,7 @@ class Replicate(Wrapper):
             in_bag = (params.in_bag[:, row // 8] >> (7 - row % 8).astype(jnp.uint8)[None]) & 1
             weights = params.member_weights[:, None] * (1 - in_bag)
             has_votes = weights.any(0)
-            combine = jax.vmap(lambda ballots, weights: self._combined(ballots, weights, params.loss), 1)
+            combine = jax.vmap(partial(ballots.count, self.combine, loss=params.loss), 1)
             return combine(self._ballots(params, X), jnp.where(has_votes[None], weights, 1)), has_votes
 
         rows = (X, jnp.arange(len(X)))
@@ -107,15 +104,7 @@ class Replicate(Wrapper):
         if self.combine == "scores":
             scores = lambda member: self.learner.predict_scores(member, X, loss)  # noqa: E731
             return map_in_blocks(scores, params.members, 8 * count_bytes(X))
-        predictions = self.predict_members(params, X)
-        return (
-            loss.vote(predictions) if self.combine == "vote" and isinstance(loss, ClassificationLoss) else predictions
-        )
-
-    def _combined(self, ballots: Array, weights: Array, loss: Loss) -> Array:
-        if self.combine == "scores":
-            return loss.inverse_link(weighted_mean(ballots, weights))
-        return loss.pool(ballots, weights)
+        return ballots.of_predictions(self.combine, self.predict_members(params, X), loss)
 
 
 def replicate(learner: Learner, *, n_members: int = 100, combine: str = "mean") -> Learner:
@@ -127,8 +116,7 @@ def replicate(learner: Learner, *, n_members: int = 100, combine: str = "mean") 
         combine: `"mean"` pools predictions, `"scores"` averages before the inverse link, and `"vote"` gives each
             class's share of the members' decisions.
     """
-    combine = settings.choice("combine", combine, ("mean", "scores", "vote"))
-    return Replicate(checked_learner(learner), settings.count("n_members", n_members), combine)
+    return Replicate(checked_learner(learner), settings.count("n_members", n_members), ballots.checked_combine(combine))
 
 
 def bagging(learner: Learner, *, n_members: int = 100, combine: str = "mean") -> Learner:

@@ -11,12 +11,12 @@ from jaxens.core.learner import Learner, checked_learner
 from jaxens.core.loss import ClassificationLoss, Loss
 from jaxens.core.pytree import PyTree, static
 from jaxens.core.settings import Number
-from jaxens.ensembles.wrapper import RandomView
+from jaxens.ensembles.wrapper import View
 from jaxens.sampling import _draws
 from jaxens.sampling._units import Units
 
 
-class Resample(RandomView):
+class Resample(View):
     """Changes only the weights, so the parameters are the inner learner's."""
 
     @abc.abstractmethod
@@ -45,7 +45,8 @@ class Bootstrap(Resample):
     kind: str = static(default="uniform")
 
     def draw(self, key: Array, units: Units, data: Data, loss: Loss) -> Array:
-        return _draws.resample(key, units, self.kind, _classes(data, loss) if self.kind == "stratified" else None)
+        strata = class_codes(data, loss, 'kind="stratified"') if self.kind == "stratified" else None
+        return _draws.resample(key, units, self.kind, strata)
 
 
 class Subsample(Resample):
@@ -55,11 +56,11 @@ class Subsample(Resample):
         return _draws.subsample(key, units, self.fraction)
 
 
-def _classes(data: Data, loss: Loss) -> Array:
+def class_codes(data: Data, loss: Loss, who: str) -> Array:
     search = data.line_search
     task, y = (loss, data.y) if search is None else (search.loss.whole, search.rows.y[0])
     if not isinstance(task, ClassificationLoss):
-        raise ValueError(f'kind="stratified" draws within classes, so it needs a classification loss, not {task}')
+        raise ValueError(f"{who} draws within classes, so it needs a classification loss, not {task}")
     return jnp.round(y).astype(jnp.int32)
 
 

@@ -10,7 +10,7 @@ from jaxens.core.learner import Learner, checked_learner
 from jaxens.core.loss import Loss
 from jaxens.core.pytree import PyTree, Struct, static
 from jaxens.core.settings import FeatureCount
-from jaxens.ensembles.wrapper import RandomView
+from jaxens.ensembles.wrapper import View
 
 
 class FittedSubspace(Struct):
@@ -20,7 +20,7 @@ class FittedSubspace(Struct):
     params: PyTree
 
 
-class Subspace(RandomView):
+class Subspace(View):
     max_features: FeatureCount | None = static()
 
     def view(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> tuple[PyTree, Data]:

@@ -41,13 +41,17 @@ class Wrapper(Learner):
     def allows_shifts(self) -> bool:
         return self.learner.allows_shifts
 
+    @property
+    def combines_members(self) -> bool:
+        return self.learner.combines_members
 
-class RandomView(Wrapper):
-    """Fits the inner learner once, to a random view of the data, and forwards every short cut."""
+
+class View(Wrapper):
+    """Fits the inner learner once, to a view of the data, and forwards every short cut."""
 
     @abc.abstractmethod
     def view(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> tuple[PyTree, Data]:
-        """The preparation and data that the inner learner sees."""
+        """The preparation and data that the inner learner sees. If `prepared` is None, only the data is wanted."""
 
     def wrap(self, key: Array, params: PyTree, data: Data) -> PyTree:
         """This learner's parameters, from the inner learner's."""
@@ -66,9 +70,8 @@ class RandomView(Wrapper):
         own, inner = jax.random.split(key)
         return self.learner.row_weights(inner, self.view(own, None, data, loss)[1], loss)
 
-    @property
-    def n_steps(self) -> int:
-        return self.learner.n_steps
+    def count_steps(self, data: Data) -> int:
+        return self.learner.count_steps(data)
 
     @property
     def steps_are_independent(self) -> bool:
@@ -92,4 +95,4 @@ class RandomView(Wrapper):
 
     def finish(self, state: PyTree, pieces: PyTree, data: Data, loss: Loss) -> PyTree:
         own, inner = state
-        return self.wrap(own, self.learner.finish(inner, pieces, data, loss), data)
+        return self.wrap(own, self.learner.finish(inner, pieces, self.view(own, None, data, loss)[1], loss), data)

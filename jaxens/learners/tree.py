@@ -2,6 +2,7 @@
 
 import warnings
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,26 +28,15 @@ from jaxens.trees.traverse import find_leaves, select_values, suits_selection
 _MAX_FEATURES = 2**20
 
 
-class Tree(LeafLearner):
+class GrownTree(LeafLearner):
+    """What trees share, whatever their splits."""
+
     max_depth: int | None = static(default=None)
     max_leaves: int | None = static(default=None)
     min_leaf_weight: Array | None = None
     max_features: FeatureCount | None = static(default=None)
     l2: Array | float = 0.0
     n_bins: int = static(default=255)
-    random_thresholds: bool = static(default=False)
-
-    def prepare(self, data: Data) -> Bins:
-        if data.X.ndim != 2:
-            raise ValueError(f"a tree needs X of shape (rows, columns), got {data.X.shape}")
-        if data.X.shape[0] > MAX_ROWS or data.X.shape[1] > _MAX_FEATURES:
-            raise ValueError(
-                f"a tree takes at most {MAX_ROWS:,} rows and {_MAX_FEATURES:,} columns, got {data.X.shape}"
-            )
-        return bin_features(data.X, data.weights, self.n_bins)
-
-    def select_columns(self, prepared: Bins, columns: Array, narrowed: Data) -> Bins:
-        return prepared.select(columns)
 
     def warn_about(self, weights: Array, loss: Loss) -> None:
         least, whole = float(self._min_leaf_weight(loss)), float(weights.sum())
@@ -57,35 +47,14 @@ class Tree(LeafLearner):
                 stacklevel=3,
             )
 
-    def review(self, params: FittedTree, data: Data, loss: Loss) -> None:
-        check_leaf_values(params.leaf_values, loss)
-
-    def fit(self, key: Array, prepared: Bins, data: Data, loss: Loss) -> FittedTree:
-        return self._fit(key, prepared, data, loss)[0]
-
-    def fit_predict(self, key: Array, prepared: Bins, data: Data, loss: Loss) -> tuple[FittedTree, Array]:
-        fitted, leaf = self._fit(key, prepared, data, loss)
-        if fitted.nodes.heap_depth is None:
-            # The work queue never visits rows of weight 0.
-            leaf = lax.cond(data.weights.min() > 0, lambda: leaf, lambda: find_leaves(fitted.nodes, data.X))
-        return fitted, take(fitted.leaf_values, leaf)
-
-    def predict(self, params: FittedTree, X: Array) -> Array:
-        return take(params.leaf_values, find_leaves(params.nodes, X))
-
-    def predict_each(self, stacked_params: FittedTree, X: Array) -> Array:
-        if suits_selection(stacked_params):
-            return select_values(stacked_params, X)
-        return super().predict_each(stacked_params, X)
-
     def _min_leaf_weight(self, loss: Loss) -> Array | float:
         return loss.min_leaf_weight if self.min_leaf_weight is None else self.min_leaf_weight
 
-    def _fit(self, key: Array, bins: Bins, data: Data, loss: Loss) -> tuple[FittedTree, Array]:
-        problem = self.problem(key, bins, data, loss)
+    def grow(self, problem: Problem, data: Data) -> tuple[FittedTree, Array]:
+        """The tree, and the leaf of each row of positive weight."""
         nodes, leaf = grow(problem)
         n_leaves = (len(nodes.left) + 1) // 2
-        return FittedTree(nodes, *fit_leaves(data, loss, leaf, n_leaves, jnp.asarray(self.l2))), leaf
+        return FittedTree(nodes, *fit_leaves(data, problem.loss, leaf, n_leaves, jnp.asarray(self.l2))), leaf
 
     def problem(self, key: Array, bins: Bins, data: Data, loss: Loss) -> Problem:
         rows, l2 = Row(data.y, data.offset), jnp.asarray(self.l2, float)
@@ -105,12 +74,72 @@ class Tree(LeafLearner):
             max_depth=self.max_depth,
             max_leaves=self.max_leaves,
             n_drawn=settings.features_drawn(self.max_features, bins.n_features),
-            random_thresholds=self.random_thresholds,
         )
         if data.curvature is None and has_fixed_targets(loss, rows):
             targets = jax.vmap(partial(problem.target, None))(rows)
             return problem.replace(prior=weighted_mean_or_zero(targets, data.weights))
         return problem
+
+
+class Tree(GrownTree):
+    random_thresholds: bool = static(default=False)
+
+    def prepare(self, data: Data) -> Bins:
+        check_table(data.X)
+        return bin_features(data.X, data.weights, self.n_bins)
+
+    def select_columns(self, prepared: Bins, columns: Array, narrowed: Data) -> Bins:
+        return prepared.select(columns)
+
+    def problem(self, key: Array, bins: Bins, data: Data, loss: Loss) -> Problem:
+        return super().problem(key, bins, data, loss).replace(random_thresholds=self.random_thresholds)
+
+    def review(self, params: FittedTree, data: Data, loss: Loss) -> None:
+        check_leaf_values(params.leaf_values, loss)
+
+    def fit(self, key: Array, prepared: Bins, data: Data, loss: Loss) -> FittedTree:
+        return self.grow(self.problem(key, prepared, data, loss), data)[0]
+
+    def fit_predict(self, key: Array, prepared: Bins, data: Data, loss: Loss) -> tuple[FittedTree, Array]:
+        fitted, leaf = self.grow(self.problem(key, prepared, data, loss), data)
+        if fitted.nodes.heap_depth is None:
+            # The work queue never visits rows of weight 0.
+            leaf = lax.cond(data.weights.min() > 0, lambda: leaf, lambda: find_leaves(fitted.nodes, data.X))
+        return fitted, take(fitted.leaf_values, leaf)
+
+    def predict(self, params: FittedTree, X: Array) -> Array:
+        return take(params.leaf_values, find_leaves(params.nodes, X))
+
+    def predict_each(self, stacked_params: FittedTree, X: Array) -> Array:
+        if suits_selection(stacked_params):
+            return select_values(stacked_params, X)
+        return super().predict_each(stacked_params, X)
+
+
+def check_table(X: Array) -> None:
+    if X.ndim != 2:
+        raise ValueError(f"a tree needs X of shape (rows, columns), got {X.shape}")
+    if X.shape[0] > MAX_ROWS or X.shape[1] > _MAX_FEATURES:
+        raise ValueError(f"a tree takes at most {MAX_ROWS:,} rows and {_MAX_FEATURES:,} columns, got {X.shape}")
+
+
+def tree_settings(
+    max_depth: int | None,
+    max_leaves: int | None,
+    min_leaf_weight: Number | None,
+    max_features: FeatureCount | None,
+    l2: Number,
+    n_bins: int,
+) -> dict[str, Any]:
+    least = None if min_leaf_weight is None else settings.non_negative("min_leaf_weight", min_leaf_weight)
+    return {
+        "max_depth": None if max_depth is None else settings.count("max_depth", max_depth),
+        "max_leaves": None if max_leaves is None else settings.count("max_leaves", max_leaves, least=2),
+        "min_leaf_weight": least,
+        "max_features": settings.feature_count(max_features),
+        "l2": settings.non_negative("l2", l2),
+        "n_bins": settings.count("n_bins", n_bins, least=2, most=2**16 - 1),
+    }
 
 
 def tree(
@@ -142,15 +171,8 @@ def tree(
         >>> je.fit(jax.random.key(0), je.tree(max_leaves=2), X, y)(X).tolist()
         [5.0, 5.0, 8.0, 8.0]
     """
-    return Tree(
-        max_depth=None if max_depth is None else settings.count("max_depth", max_depth),
-        max_leaves=None if max_leaves is None else settings.count("max_leaves", max_leaves, least=2),
-        min_leaf_weight=None if min_leaf_weight is None else settings.non_negative("min_leaf_weight", min_leaf_weight),
-        max_features=settings.feature_count(max_features),
-        l2=settings.non_negative("l2", l2),
-        n_bins=settings.count("n_bins", n_bins, least=2, most=2**16 - 1),
-        random_thresholds=bool(random_thresholds),
-    )
+    shared = tree_settings(max_depth, max_leaves, min_leaf_weight, max_features, l2, n_bins)
+    return Tree(**shared, random_thresholds=bool(random_thresholds))
 
 
 def stump(

@@ -21,9 +21,7 @@ class UserLearner(Learner):
 
     def fit(self, key: Array, prepared: None, data: Data, loss: Loss) -> PyTree:
         params = jax.tree.map(jnp.asarray, self.fit_fn(key, data.X, data.y, data.weights, loss))
-        shape, wanted = jax.eval_shape(self.predict, params, data.X).shape, (len(data.X), *loss.score_shape)
-        if shape != wanted:
-            raise ValueError(f"under {loss}, {self} must predict shape {wanted} for these rows, but gave {shape}")
+        check_prediction_shape(self, params, data, loss)
         return params
 
     def predict(self, params: PyTree, X: Array) -> Array:
@@ -31,6 +29,12 @@ class UserLearner(Learner):
 
     def __repr__(self) -> str:
         return f"learner({describe(self.fit_fn)}, {describe(self.predict_fn)})"
+
+
+def check_prediction_shape(learner: Learner, params: PyTree, data: Data, loss: Loss) -> None:
+    shape, wanted = jax.eval_shape(learner.predict, params, data.X).shape, (len(data.X), *loss.score_shape)
+    if shape != wanted:
+        raise ValueError(f"under {loss}, {learner} must predict shape {wanted} for these rows, but gave {shape}")
 
 
 def learner(fit: FitFunction, predict: PredictFunction) -> Learner:

@@ -23,6 +23,7 @@ class Binary(ClassificationLoss):
 
 
 class Logistic(Binary):
+    score_per_margin = 2.0
     smooth = True
     domain = "from 0 to 1 (for more than two classes, use softmax)"
 
@@ -49,6 +50,8 @@ class Logistic(Binary):
 
 
 class Exponential(Logistic):
+    score_per_margin = 1.0
+
     def __call__(self, score: Array, y: Array) -> Array:
         return y * jnp.exp(jnp.where(y > 0, -score, 0)) + (1 - y) * jnp.exp(jnp.where(y < 1, score, 0))
 

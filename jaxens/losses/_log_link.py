@@ -22,6 +22,11 @@ class LogLink(Loss):
     @abc.abstractmethod
     def variance_power(self) -> Array | float: ...
 
+    @property
+    def noise_exponent(self) -> float | None:
+        """The saddlepoint approximation, with a free dispersion."""
+        return 0.5
+
     def admits(self, y: Array) -> Array:
         return y >= 0
 
@@ -49,6 +54,10 @@ class Poisson(LogLink):
     @property
     def variance_power(self) -> float:
         return 1.0
+
+    @property
+    def noise_exponent(self) -> None:
+        return None
 
     def __call__(self, score: Array, y: Array) -> Array:
         return jnp.exp(score) - y - y * (score - jnp.log(jnp.where(y > 0, y, 1)))

@@ -38,6 +38,11 @@ class ResidualLoss(Loss):
     def score_shape(self) -> tuple[int, ...]:
         return () if self.n_outputs is None else (self.n_outputs,)
 
+    @property
+    def noise_exponent(self) -> float:
+        """Normal noise if the penalty is smooth, and otherwise Laplace noise."""
+        return self.n_scores / (2 if self.smooth else 1)
+
     def for_targets(self, y: PyTree) -> Self:
         if getattr(y, "ndim", None) == 2:
             return self.replace(n_outputs=y.shape[1])
@@ -69,6 +74,10 @@ class Huber(ResidualLoss):
 
     delta: Array
 
+    @property
+    def curves_everywhere(self) -> bool:
+        return False
+
     def penalty(self, residual: Array) -> Array:
         size = jnp.abs(residual)
         return jnp.where(size <= self.delta, residual**2 / 2, self.delta * (size - self.delta / 2))
@@ -97,6 +106,10 @@ class Quantile(Loss):
     @property
     def score_shape(self) -> tuple[int, ...]:
         return self.levels.shape
+
+    @property
+    def noise_exponent(self) -> float:
+        return 1.0
 
     def inverse_link(self, scores: Array) -> Array:
         return jnp.sort(scores, -1) if self.score_shape else scores

@@ -112,7 +112,7 @@ def _checked_strata(kind: str, strata: ArrayLike | None, units: Units) -> Array 
 @partial(jax.jit, static_argnames="kind")
 def _draw(key: Array, units: Units, kind: str, strata: Array | None) -> Array:
     if kind == "weighted":
-        return _draw_in_proportion(key, lax.stop_gradient(units.total_weights()))
+        return draw_in_proportion(key, lax.stop_gradient(units.total_weights()))
     if strata is None:
         return jax.random.randint(key, (units.size,), 0, units.count, jnp.int32)
     stratum = units.largest(strata)
@@ -123,7 +123,7 @@ def _draw(key: Array, units: Units, kind: str, strata: Array | None) -> Array:
     return take(order, jax.random.randint(key, (units.size,), first, stop, jnp.int32))
 
 
-def _draw_in_proportion(key: Array, weights: Array) -> Array:
+def draw_in_proportion(key: Array, weights: Array) -> Array:
     """Walk down a binary tree of sums. A float32 running total of millions of weights would misplace draws."""
     width = next_power_of_two(len(weights))
     levels = [pad_rows(weights, width)]

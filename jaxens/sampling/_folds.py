@@ -10,6 +10,7 @@ from jax import Array
 from jaxens.core import columns, settings
 from jaxens.core.arrays import take
 from jaxens.core.columns import ArrayLike
+from jaxens.core.data import Data
 from jaxens.core.pytree import Recipe, is_traced, static
 from jaxens.core.settings import Number
 from jaxens.sampling._draws import choose
@@ -25,6 +26,9 @@ class Folds(NamedTuple):
 
 class FoldScheme(Recipe, abc.ABC):
     """A rule for dividing rows. Calling it is `split` with this scheme."""
+
+    def count_folds(self) -> int:
+        return int(getattr(self, "n_folds", 1))
 
     @property
     @abc.abstractmethod
@@ -105,6 +109,18 @@ class GroupKfold(Partition):
         return self.deal(units, order, jnp.minimum(turn, 2 * self.n_folds - 1 - turn))
 
 
+class FoldIds(FoldScheme):
+    ids: ArrayLike
+    n_folds: int = static()
+
+    @property
+    def least_units(self) -> int:
+        return 1
+
+    def divide(self, key: Array, units: Units, strata: Array | None) -> Folds:
+        return _from_ids(columns.column("folds", self.ids, units.size), self.n_folds, units.weights)
+
+
 class ForwardFolds(FoldScheme):
     n_folds: int = static()
     gap: int = static(default=0)
@@ -151,6 +167,27 @@ def forward_folds(*, n_folds: int = 5, gap: int = 0) -> FoldScheme:
     return ForwardFolds(settings.count("n_folds", n_folds), settings.count("gap", gap, least=0))
 
 
+def hold_out(key: Array, fraction: Array | None, data: Data) -> Folds | None:
+    """The rows that early stopping sets aside, if it is wanted and there is no validation set."""
+    if fraction is None or data.validation is not None:
+        return None
+    return Holdout(fraction).divide(key, Units.of(data.weights, data.groups), None)
+
+
+def as_scheme(folds: FoldScheme | int | ArrayLike) -> FoldScheme:
+    """A scheme, from a scheme, a count or each row's fold id."""
+    if isinstance(folds, FoldScheme):
+        return folds
+    if np.ndim(folds) == 0:
+        return kfold(n_folds=settings.count("folds", folds, least=2))
+    if is_traced(folds):
+        raise TypeError("folds fixes a shape, so fold ids cannot be traced")
+    ids = np.asarray(columns.column("folds", folds, len(np.asarray(folds))))
+    if ids.dtype.kind not in "iu" or not np.array_equal(np.unique(ids[ids != -1]), np.arange(max(ids.max(), 0) + 1)):
+        raise ValueError("folds must hold every whole number from 0 to its largest, and otherwise only -1")
+    return FoldIds(ids.astype(np.int32), int(ids.max()) + 1)
+
+
 def split(
     key: Array,
     folds: FoldScheme | int | ArrayLike,
@@ -175,18 +212,10 @@ def split(
         >>> test.sum(1).tolist()
         [25.0, 25.0, 25.0, 25.0]
     """
-    if not isinstance(folds, FoldScheme) and np.ndim(folds) == 0:
-        folds = kfold(n_folds=settings.count("folds", folds, least=2))
-    if isinstance(folds, FoldScheme):
-        return folds(key, n, weights, groups=groups, strata=strata)
-    if is_traced(folds):
-        raise TypeError("folds fixes a shape, so fold ids cannot be traced")
-    ids = np.asarray(columns.column("folds", folds, n))
-    if ids.dtype.kind not in "iu" or not np.array_equal(np.unique(ids[ids != -1]), np.arange(max(ids.max(), 0) + 1)):
-        raise ValueError("folds must hold every whole number from 0 to its largest, and otherwise only -1")
-    if groups is not None or strata is not None:
+    scheme = as_scheme(folds)
+    if isinstance(scheme, FoldIds) and (groups is not None or strata is not None):
         raise ValueError("fold ids already place every row, so groups and strata do not apply")
-    return _from_ids(jnp.asarray(ids), int(ids.max()) + 1, Units.from_user(n, weights, None).weights)
+    return scheme(key, n, weights, groups=groups, strata=strata)
 
 
 def _from_ids(ids: Array, n_folds: int, weights: Array) -> Folds:

@@ -86,6 +86,10 @@ class Batch(Struct):
         return len(self.nodes.size)
 
     @property
+    def seeds(self) -> Array:
+        return _seeds(self.nodes)
+
+    @property
     def starts_in_batch(self) -> Array:
         if self.pairwise:
             return jnp.arange(0, self.chunk_size, self.chunk_size // self.n_slots, dtype=jnp.int32)
@@ -136,10 +140,9 @@ class Batch(Struct):
         return self.problem.bins.codes.at[row, feature].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def search(batch: Batch) -> Verdict:
-    """Find each node's best split among its next draw of features."""
+def search(batch: Batch, local: PyTree) -> Verdict:
+    """Find each node's best split among its next draw of features. `local` is from `Problem.localize`."""
     problem, nodes = batch.problem, batch.nodes
-    local = problem.localize(batch.group_sum)
     first = jax.vmap(problem.target)(local, take_rows(problem.rows, take(batch.order, nodes.start)))
 
     def targets(chunk: Chunk) -> Array:

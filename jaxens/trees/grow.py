@@ -7,7 +7,7 @@ from jaxens.core.blocks import tuned_for_cpu
 from jaxens.trees.levelwise import grow_levelwise
 from jaxens.trees.problem import Problem
 from jaxens.trees.queued import grow_from_queue
-from jaxens.trees.table import Nodes
+from jaxens.trees.table import Nodes, ObliqueNodes
 
 _MAX_LEVEL_CELLS = 2**26
 
@@ -15,6 +15,8 @@ _MAX_LEVEL_CELLS = 2**26
 def suits_levelwise(problem: Problem) -> bool:
     """Whether a complete tree's histograms, over all features, are worth their cost."""
     depth, bins = problem.max_depth, problem.bins
+    if problem.oblique is not None:
+        return False
     if depth is None or depth > 12 or not problem.has_fixed_targets or (problem.max_leaves or 2**depth) < 2**depth:
         return False
     if 2 ** (depth - 1) * bins.n_features * bins.width * problem.padded_stats > _MAX_LEVEL_CELLS:
@@ -24,7 +26,7 @@ def suits_levelwise(problem: Problem) -> bool:
 
 
 @jax.jit
-def grow(problem: Problem) -> tuple[Nodes, Array]:
+def grow(problem: Problem) -> tuple[Nodes | ObliqueNodes, Array]:
     """The structure, which is a constant to autodiff, and the leaf of each row of positive weight."""
     grower = grow_levelwise if suits_levelwise(problem) else grow_from_queue
     # On CPU a loop over a mapped axis is several times faster than batched scatters and lock-step loops.

@@ -37,6 +37,14 @@ class Scale(NamedTuple):
         return cls.of(surveys[:, :3]), surveys[:, 3] > 0
 
 
+class Oblique(Struct):
+    """Features without gaps, how many of them a node draws, and how many random combinations of those it tries."""
+
+    features: Array
+    n_columns: int = static()
+    n_projections: int = static()
+
+
 class Problem(Struct):
     """Rows to split, and the rules for splitting them.
 
@@ -45,6 +53,7 @@ class Problem(Struct):
         l2: The penalty on a leaf, in units of weight times curvature.
         prior: The target that `l2` pulls towards.
         n_drawn: How many features compete for a split.
+        oblique: If not None, `bins` is only room for the bins that each node gives its rows.
     """
 
     bins: Bins
@@ -59,7 +68,8 @@ class Problem(Struct):
     max_depth: int | None = static()
     max_leaves: int | None = static()
     n_drawn: int = static()
-    random_thresholds: bool = static()
+    random_thresholds: bool = static(default=False)
+    oblique: Oblique | None = None
 
     @property
     def n_rows(self) -> int:

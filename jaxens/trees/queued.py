@@ -10,10 +10,11 @@ from jax import Array, lax
 from jaxens.core.arrays import next_power_of_two, put, running_total, take_rows, true_positions
 from jaxens.core.blocks import tuned_for_cpu
 from jaxens.core.pytree import PyTree
-from jaxens.trees.batch import Batch, OpenNodes, fresh_nodes, partition, search
+from jaxens.trees.batch import Batch, OpenNodes, Verdict, fresh_nodes, partition, search
+from jaxens.trees.oblique import Projected, project
 from jaxens.trees.problem import Problem
 from jaxens.trees.split import Splits
-from jaxens.trees.table import Nodes
+from jaxens.trees.table import Nodes, ObliqueNodes
 
 # Most nodes of a full tree have so few rows that comparing all pairs is cheaper than clearing and scanning bins.
 _FEW_ROWS = 16
@@ -39,6 +40,12 @@ class _Growth(NamedTuple):
     leaf_of_row: Array
     table: Array
     n_nodes: Array
+    projected: Projected | None
+
+    def batch(self, problem: Problem, nodes: OpenNodes, chunk_size: int, pairwise: bool = False) -> Batch:
+        if self.projected is not None:
+            problem = problem.replace(bins=problem.bins.replace(codes=self.projected.codes))
+        return Batch(problem, self.order, nodes, chunk_size, pairwise)
 
 
 class _Stack(NamedTuple):
@@ -56,16 +63,19 @@ class _Stack(NamedTuple):
         return _Stack(self.records, rest), OpenNodes.unpack(top).only(jnp.arange(count) < self.height)
 
 
-def grow_from_queue(problem: Problem) -> tuple[Nodes, Array]:
+def grow_from_queue(problem: Problem) -> tuple[Nodes | ObliqueNodes, Array]:
     """The tree, and the leaf of each row of positive weight."""
     order, n_counted = true_positions(problem.weights > 0, 2 * problem.n_rows)
     table = jnp.zeros((2 * problem.leaf_capacity - 1, 4), jnp.int32)
-    growth = _Growth(order, jnp.zeros(problem.n_rows, jnp.int32), table, jnp.int32(1))
+    projected = None if problem.oblique is None else Projected.empty(problem, len(table))
+    growth = _Growth(order, jnp.zeros(problem.n_rows, jnp.int32), table, jnp.int32(1), projected)
     zero, seed = jnp.zeros(1, jnp.int32), lax.bitcast_convert_type(problem.seed, jnp.int32)
     root = fresh_nodes(zero, zero, zero, n_counted[None], zero, seed[None])
     must_choose = problem.leaf_capacity < problem.replace(max_leaves=None).leaf_capacity
     growth = (_grow_best_first if must_choose else _grow_fully)(problem, growth, root)
     feature, cut, missing_right, left = growth.table.T
+    if growth.projected is not None:
+        return ObliqueNodes(*growth.projected.planes, left), growth.leaf_of_row
     return Nodes.from_cuts(problem.bins, feature, cut, missing_right, left), growth.leaf_of_row
 
 
@@ -97,9 +107,9 @@ def _drain(
 
     def split_batch(state: PyTree) -> PyTree:
         growth, small, stack, nodes = state
-        batch = Batch(problem, growth.order, nodes, chunk_size, pairwise)
-        verdict = search(batch)
-        growth, children = _divide(growth, batch.replace(nodes=nodes.only(verdict.divides)), verdict.splits)
+        growth, verdict = _search(growth, growth.batch(problem, nodes, chunk_size, pairwise))
+        dividing = growth.batch(problem, nodes.only(verdict.divides), chunk_size, pairwise)
+        growth, children = _divide(growth, dividing, verdict.splits)
         # A node that draws again has no children, so it takes its left child's place.
         again = jnp.pad(verdict.draw_again[:, None], [(0, 0), (0, 1)]).reshape(-1, 1)
         waiting = OpenNodes.unpack(jnp.where(again, jnp.repeat(verdict.redrawn.packed(), 2, 0), children.packed()))
@@ -136,7 +146,7 @@ def _grow_best_first(problem: Problem, growth: _Growth, root: OpenNodes) -> _Gro
 
     def step(state: tuple[_Growth, _Frontier, OpenNodes]) -> tuple[_Growth, _Frontier, OpenNodes]:
         growth, frontier, newest = state
-        verdict = search(Batch(problem, growth.order, newest, chunk_size))
+        growth, verdict = _search(growth, growth.batch(problem, newest, chunk_size))
         file = partial(put, index=newest.leaf, where=verdict.divides)
         frontier = frontier._replace(
             nodes=file(frontier.nodes, values=newest.packed()),
@@ -144,7 +154,7 @@ def _grow_best_first(problem: Problem, growth: _Growth, root: OpenNodes) -> _Gro
         ).with_gains(newest.leaf, verdict.splits.gain, verdict.divides)
         best, must_wait = frontier.best_leaf()[None], verdict.draw_again.any()
         divides = ~must_wait & (frontier.row_maxima.max(keepdims=True) > -jnp.inf)
-        chosen = Batch(problem, growth.order, OpenNodes.unpack(frontier.nodes[best]).only(divides), chunk_size)
+        chosen = growth.batch(problem, OpenNodes.unpack(frontier.nodes[best]).only(divides), chunk_size)
         growth, children = _divide(growth, chosen, take_rows(frontier.splits, best))
         newest = OpenNodes.unpack(
             jnp.where(must_wait, verdict.redrawn.only(verdict.draw_again).packed(), children.packed())
@@ -166,6 +176,17 @@ def _grow_best_first(problem: Problem, growth: _Growth, root: OpenNodes) -> _Gro
     return lax.while_loop(has_work, step, (growth, frontier, newest))[0]
 
 
+def _search(growth: _Growth, batch: Batch) -> tuple[_Growth, Verdict]:
+    local = batch.problem.localize(batch.group_sum)
+    if growth.projected is None:
+        return growth, search(batch, local)
+    projected, directions = project(batch, local, growth.projected)
+    growth = growth._replace(projected=projected)
+    verdict = search(growth.batch(batch.problem, batch.nodes, batch.chunk_size, batch.pairwise), local)
+    planes = directions.planes(verdict.splits, batch.problem.bins.width - 1)
+    return growth._replace(projected=projected.with_planes(batch.nodes.node, planes, verdict.divides)), verdict
+
+
 def _divide(growth: _Growth, batch: Batch, splits: Splits) -> tuple[_Growth, OpenNodes]:
     """Split the nodes of the batch that have rows, and record them and their children."""
     divides = batch.nodes.size > 0
@@ -175,6 +196,5 @@ def _divide(growth: _Growth, batch: Batch, splits: Splits) -> tuple[_Growth, Ope
     parents = jnp.stack([splits.feature, splits.cut, splits.missing_right, first_child], 1).astype(jnp.int32)
     records = jnp.concatenate([parents, jnp.pad(-children.leaf[:, None], [(0, 0), (3, 0)])])
     places, wanted = jnp.append(batch.nodes.node, children.node), jnp.append(divides, jnp.repeat(divides, 2))
-    return _Growth(
-        order, leaf_of_row, put(growth.table, places, records, wanted), growth.n_nodes + 2 * rank[-1]
-    ), children
+    table, n_nodes = put(growth.table, places, records, wanted), growth.n_nodes + 2 * rank[-1]
+    return _Growth(order, leaf_of_row, table, n_nodes, growth.projected), children

@@ -1,7 +1,8 @@
 """The flat node table that serves every tree."""
 
-from typing import Self
+from typing import Any, ClassVar, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -44,10 +45,20 @@ class Nodes(Struct):
         )
 
 
-class FittedTree(Trimmable):
-    """A structure, with each leaf's prediction and training weight. Unused leaves have weight 0."""
+class ObliqueNodes(Struct):
+    """As `Nodes`, but a row goes right if `sum(slopes * features[columns])` is above the threshold."""
 
-    nodes: Nodes
+    columns: Array
+    slopes: Array
+    threshold: Array
+    left: Array
+    heap_depth: ClassVar[None] = None
+
+
+class FittedTree(Trimmable):
+    """`Nodes` or `ObliqueNodes`, with each leaf's prediction and training weight. Unused leaves have weight 0."""
+
+    nodes: Any
     leaf_values: Array
     leaf_weights: Array
 
@@ -61,10 +72,8 @@ class FittedTree(Trimmable):
         n_leaves = next_power_of_two((int(self.nodes.left.max()) + 3) // 2)
         stack = (slice(None),) * (self.leaf_weights.ndim - 1)
         nodes, leaves = (*stack, slice(2 * n_leaves - 1)), (*stack, slice(n_leaves))
-        fields = self.nodes.feature, self.nodes.threshold, self.nodes.missing_right, self.nodes.left
-        feature, threshold, missing_right, left = (field[nodes].copy() for field in fields)
         return self.replace(
-            nodes=Nodes(feature, threshold, missing_right, left),
+            nodes=jax.tree.map(lambda field: field[nodes].copy(), self.nodes),
             leaf_values=self.leaf_values[leaves].copy(),
             leaf_weights=self.leaf_weights[leaves].copy(),
         )

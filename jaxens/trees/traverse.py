@@ -1,11 +1,13 @@
 """From raw features to leaves."""
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxens.core.arrays import take, to_ordinal
 from jaxens.core.blocks import tuned_for_cpu
-from jaxens.trees.table import FittedTree, Nodes
+from jaxens.trees.table import FittedTree, Nodes, ObliqueNodes
 
 _MAX_SELECT_DEPTH = 6
 
@@ -15,13 +17,34 @@ def find_leaves(nodes: Nodes, X: Array) -> Array:
     nodes, X = lax.stop_gradient((nodes, X))
     row = jnp.arange(len(X), dtype=jnp.int32)
 
-    def step_down(node: Array) -> Array:
-        value = X.at[row, take(nodes.feature, node)].get(mode="promise_in_bounds", wrap_negative_indices=False)
-        right = (value > take(nodes.threshold, node)) | (jnp.isnan(value) & take(nodes.missing_right, node))
-        left = take(nodes.left, node)
-        return jnp.where(left > 0, left + right, node)
+    def goes_right(node: Array) -> Array:
+        value = _cells(X, row, take(nodes.feature, node))
+        return (value > take(nodes.threshold, node)) | (jnp.isnan(value) & take(nodes.missing_right, node))
 
-    node = jnp.zeros_like(row)
+    return _descend(nodes, goes_right, len(X))
+
+
+def find_oblique_leaves(nodes: ObliqueNodes, features: Array) -> Array:
+    nodes, features = lax.stop_gradient((nodes, features))
+    row = jnp.arange(len(features), dtype=jnp.int32)[:, None]
+
+    def goes_right(node: Array) -> Array:
+        terms = take(nodes.slopes, node) * _cells(features, row, take(nodes.columns, node))
+        return terms.sum(1) > take(nodes.threshold, node)
+
+    return _descend(nodes, goes_right, len(features))
+
+
+def _cells(X: Array, row: Array, column: Array) -> Array:
+    return X.at[row, column].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _descend(nodes: Nodes | ObliqueNodes, goes_right: Callable[[Array], Array], n_rows: int) -> Array:
+    def step_down(node: Array) -> Array:
+        left = take(nodes.left, node)
+        return jnp.where(left > 0, left + goes_right(node), node)
+
+    node = jnp.zeros(n_rows, jnp.int32)
     if nodes.heap_depth is None:
         node = lax.while_loop(lambda node: jnp.any(take(nodes.left, node) > 0), step_down, node)
     else:

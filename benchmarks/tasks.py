@@ -1,0 +1,67 @@
+"""Public data sets, split for training and testing.
+
+The folder holds NAME.csv.gz with a header and the column `target`, and splits/spambase_test_indicator.csv.gz, in which
+1 marks a test row. Text columns become integer codes, the same for every library.
+"""
+
+import jax
+import numpy as np
+import pandas as pd
+
+import jaxens as je
+
+REGRESSIONS = {"california", "bike_hourly", "diamonds", "concrete", "power_plant"}
+LEADING_TRAINING_ROWS = {"adult": 32_561, "letter": 16_000}
+
+
+class Task:
+    """Sets without a standard split hold out a random fifth."""
+
+    def __init__(self, folder, name):
+        frame = pd.read_csv(folder / f"{name}.csv.gz")
+        target = frame.pop("target")
+        for column in frame.select_dtypes(exclude="number"):
+            frame[column] = frame[column].astype("category").cat.codes.where(frame[column].notna())
+        self.classifies = name not in REGRESSIONS
+        X = self.X = frame.to_numpy(np.float32)
+        y = self.y = np.unique(target, return_inverse=True)[1] if self.classifies else target.to_numpy(float)
+        self.loss = loss_for_classes(y) if self.classifies else je.losses.squared_error()
+        if name == "spambase":
+            is_test = pd.read_csv(folder / "splits/spambase_test_indicator.csv.gz").iloc[:, 0].to_numpy() == 1
+        elif name in LEADING_TRAINING_ROWS:
+            is_test = np.arange(len(X)) >= LEADING_TRAINING_ROWS[name]
+        else:
+            is_test = np.random.default_rng(0).permutation(len(X)) < len(X) // 5
+        self.train, self.test = (X[~is_test], y[~is_test]), (X[is_test], y[is_test])
+
+    def fit(self, learner, seed=0):
+        return je.fit(jax.random.key(seed), learner, *self.train, loss=self.loss)
+
+    def error(self, predict):
+        predictions, y = predict(self.test[0]), self.test[1]
+        return np.mean(predictions != y) if self.classifies else np.sqrt(np.mean((predictions - y) ** 2))
+
+    def error_of_ours(self, learner, seed=0):
+        model = self.fit(learner, seed)
+        return self.error((lambda X: je.predict_labels(model, X)) if self.classifies else model)
+
+    def error_of_peer(self, classifier, regressor, **settings):
+        return self.error((classifier if self.classifies else regressor)(**settings).fit(*self.train).predict)
+
+
+def loss_for_classes(y):
+    return je.losses.logistic() if y.max() == 1 else je.losses.softmax(int(y.max()) + 1)
+
+
+def tenths(n_rows, n_repeats):
+    """Each row's fold id in each of several shuffles."""
+    return [np.random.default_rng(seed).permutation(n_rows) % 10 for seed in range(n_repeats)]
+
+
+def cross_validated_error(learner, X, y, n_repeats):
+    """The share misclassified when each tenth of the rows is held out in turn."""
+    loss, errors = loss_for_classes(y), []
+    for seed, ids in enumerate(tenths(len(X), n_repeats)):
+        held_out = je.cross_val_predict(jax.random.key(seed), learner, X, y, folds=ids, loss=loss)
+        errors.append(np.mean(loss.decide(held_out) != y))
+    return np.mean(errors)

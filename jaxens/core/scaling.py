@@ -1,0 +1,102 @@
+"""Units: columns brought to mean 0 and variance 1, gaps filled, and the natural size of a score."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxens.core.arrays import divide, per_row
+from jaxens.core.data import Data
+from jaxens.core.loss import ClassificationLoss, Loss
+from jaxens.core.pytree import Struct, is_traced, static
+from jaxens.core.sums import total, weighted, weighted_mean_or_zero
+
+
+class Gaps(Struct):
+    """Whether `X` may hold NaN. Knowing that it does not saves the indicators, and changes no result."""
+
+    possible: bool = static()
+
+    @classmethod
+    def of(cls, X: Array) -> Self:
+        return cls(is_traced(X) or bool(np.isnan(np.asarray(X)).any()))
+
+
+class Scaler(Struct):
+    """Weighted statistics of each column's finite values.
+
+    Attributes:
+        scale: The standard deviation about `centre`, and 0 for a column that does not vary.
+        gap_share: The share of NaN.
+        indicates: Whether `features` appends an indicator of NaN for each column.
+    """
+
+    centre: Array
+    scale: Array
+    low: Array
+    high: Array
+    gap_share: Array
+    indicates: bool = static()
+
+    @classmethod
+    def fit(cls, X: Array, weights: Array, gaps: Gaps | None = None, *, centred: bool = True) -> Self:
+        live = per_row(weights > 0, X)
+        known = live & jnp.isfinite(X)
+        low, high = (
+            lax.stop_gradient(jnp.where(known.any(0), end, 0))
+            for end in (jnp.where(known, X, jnp.inf).min(0), jnp.where(known, X, -jnp.inf).max(0))
+        )
+        shares = divide(weighted(known, weights), total(weighted(known, weights))[None])
+        centre = total(shares * jnp.where(known, X, 0)) * centred
+        centre += total(shares * jnp.where(known, X - centre[None], 0)) * centred
+        # Squares are taken in units of the range, where they cannot overflow.
+        reach = high / 2 - low / 2 if centred else jnp.maximum(high, -low)
+        variance = total(shares * divide(jnp.where(known, X - centre[None], 0), reach[None]) ** 2)
+        scale = jnp.where(variance > 0, jnp.sqrt(jnp.where(variance > 0, variance, 1)) * reach, 0)
+        gap_share = jnp.where((live & ~jnp.isnan(X)).any(0), weighted_mean_or_zero(jnp.isnan(X), weights), 0)
+        return cls(centre, scale, low, high, gap_share, gaps is not None and gaps.possible)
+
+    @property
+    def n_varying(self) -> Array:
+        """How many of `features` are not always 0."""
+        return jnp.sum(self.scale > 0) + self.indicates * jnp.sum(self.gap_share > 0)
+
+    def filled(self, X: Array) -> Array:
+        """NaN becomes the centre, and an infinity the last finite training value on its side."""
+        ends = jnp.where(X > 0, self.high[None], self.low[None])
+        return jnp.where(jnp.isnan(X), self.centre[None], jnp.where(jnp.isinf(X), ends, X))
+
+    def standardized(self, X: Array) -> Array:
+        """Values that are not finite stay as they are."""
+        return jnp.where(jnp.isfinite(X), divide(self.filled(X) - self.centre[None], self.scale[None]), X)
+
+    def features(self, X: Array) -> Array:
+        """(rows, features): the filled and standardised columns, and then their indicators."""
+        blocks = [divide(self.filled(X) - self.centre[None], self.scale[None])]
+        blocks += [jnp.isnan(X) & (self.gap_share > 0)[None]] * self.indicates
+        return jnp.concatenate([block.reshape(len(X), -1) for block in blocks], 1)
+
+    def units(self) -> Array:
+        """What 1 in each of `features` is in the units of `X`."""
+        return jnp.pad(self.scale.ravel(), (0, self.indicates * self.scale.size), constant_values=1)
+
+
+def score_units(loss: Loss, data: Data, start: Array) -> Array:
+    """For each score, the spread of the targets if it is in their units, and otherwise 1."""
+    y, weights, ones = data.y, data.weights_with_curvature(), jnp.ones_like(start)
+    if isinstance(loss, ClassificationLoss) or not hasattr(y, "shape") or y.shape[1:] not in ((), start.shape):
+        return ones
+    scores = jnp.broadcast_to(start, (len(y), *start.shape)) + (0 if data.offset is None else data.offset)
+    residuals = y - scores if y.shape == scores.shape else y - weighted_mean_or_zero(y, weights)
+    spread = weighted_mean_or_zero(jnp.abs(residuals), weights)
+    if loss.translation_invariant:
+        moves = loss.translate(jnp.zeros_like(start), spread)
+    else:
+        # Try it: does moving the targets and their scores together change nothing?
+        moves = spread * (ones if y.shape == scores.shape else jnp.arange(len(start)) == 0)
+        before, after = (jax.vmap(loss)(scores + far * moves[None], y + far * spread[None]) for far in (0, 1))
+        change, size = (total(weighted(jnp.abs(values), weights)) for values in (after - before, before))
+        moves = jnp.where(change <= 1e-3 * size, moves, 0)
+    return jnp.where(moves > 0, moves, 1)

@@ -1,0 +1,84 @@
+"""Fixed combinations of several learners."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxens.core import settings
+from jaxens.core.data import Data
+from jaxens.core.learner import Learner
+from jaxens.core.loss import Loss
+from jaxens.core.pytree import PyTree, Struct, static
+from jaxens.core.settings import Number
+from jaxens.ensembles import ballots
+from jaxens.ensembles.committee import Committee, Members, checked_learners
+
+
+class FittedAverage(Struct):
+    members: Members
+    member_weights: Array
+    loss: Loss
+
+
+class Averaging(Committee):
+    weights: Array | None = None
+    combine: str = static(default="mean")
+
+    @property
+    def refits_leaves(self) -> bool:
+        return all(learner.refits_leaves for learner in self.learners)
+
+    @property
+    def combines_members(self) -> bool:
+        return all(learner.combines_members for learner in self.learners)
+
+    def fit(self, key: Array, prepared: list[PyTree], data: Data, loss: Loss) -> FittedAverage:
+        ballots.check_loss(self.combine, loss)
+        weights = jnp.ones(len(self.learners)) if self.weights is None else self.weights
+        return FittedAverage(self.fit_members(key, prepared, data, loss)[0], weights / weights.sum(), loss)
+
+    def review(self, params: FittedAverage, data: Data, loss: Loss) -> None:
+        self.review_members(params.members, data, loss)
+
+    def predict_members(self, params: FittedAverage, X: Array) -> Array:
+        return self.ask_members(params.members, X)
+
+    def predict(self, params: FittedAverage, X: Array) -> Array:
+        loss = params.loss
+
+        def ballot(learner: Learner, member: PyTree) -> Array:
+            if self.combine == "scores":
+                return learner.predict_scores(member, X, loss)
+            return ballots.of_predictions(self.combine, learner.predict(member, X), loss)
+
+        # The weights as given, since dividing them first could round a tie away.
+        weights = jnp.ones(len(self.learners)) if self.weights is None else self.weights
+        return ballots.count(self.combine, self.ask_members(params.members, X, ballot), weights, loss)
+
+
+def averaging(
+    learners: Sequence[Learner], *, weights: Number | Sequence[float] | None = None, combine: str = "mean"
+) -> Learner:
+    """Fit each learner to all the rows, and average them.
+
+    Args:
+        learners: The members.
+        weights: Each one's say, on any scale. By default they are equal.
+        combine: `"mean"`, `"scores"` or `"vote"`, as in `replicate`.
+
+    Example:
+        >>> je.averaging([je.linear(), je.stump()], weights=[3, 1])
+        averaging([linear(), tree(max_depth=1)], weights=[3, 1])
+    """
+    members = checked_learners(learners)
+    checked = None if weights is None else settings.shares("weights", weights, len(members))
+    return Averaging(members, checked, ballots.checked_combine(combine))
+
+
+def voting(learners: Sequence[Learner], *, weights: Number | Sequence[float] | None = None) -> Learner:
+    """Predict each class's share of the members' decisions: `averaging` with `combine="vote"`.
+
+    A tie, within a member or between the shares, goes to the first of `model.classes`.
+    """
+    return averaging(learners, weights=weights, combine="vote")

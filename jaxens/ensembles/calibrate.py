@@ -1,0 +1,159 @@
+"""Correcting one learner's predictions, by what they turned out to mean on held-out rows."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxens.core import newton, settings
+from jaxens.core.arrays import divide, matmul, running_count, take
+from jaxens.core.data import Data
+from jaxens.core.learner import Learner, checked_learner
+from jaxens.core.loss import ClassificationLoss, Loss
+from jaxens.core.pytree import Struct
+from jaxens.core.sums import segment_totals, total, weighted_mean_or_zero
+from jaxens.ensembles.combiners import MemberLearner
+from jaxens.ensembles.folded import FoldsLike, fold_settings
+from jaxens.ensembles.stacking import Stacking
+
+
+class FittedAffine(Struct):
+    """New scores are `slope * (scores - centre) + level`, after probabilities are pulled `softening` towards even."""
+
+    slope: Array
+    level: Array
+    centre: Array
+    softening: Array
+    loss: Loss
+
+    def old_scores(self, X: Array) -> Array:
+        predictions = X[:, 0]
+        if isinstance(self.loss, ClassificationLoss):
+            predictions += self.softening * (self.loss.inverse_link(jnp.zeros_like(predictions)) - predictions)
+        scores = self.loss.link(predictions).reshape(len(X), -1)
+        return scores - self.centre[None]
+
+
+class Affine(MemberLearner):
+    def fit(self, key: Array, prepared: None, data: Data, loss: Loss) -> FittedAffine:
+        n_rows, zeros = total(data.weights), jnp.zeros(loss.n_scores)
+        # A forest's probability of exactly 0 would otherwise be an outlier that decides the slope.
+        fitted = FittedAffine(jnp.ones_like(zeros), zeros, zeros, 2 / (n_rows + 2), loss)
+        fitted = fitted.replace(centre=weighted_mean_or_zero(fitted.old_scores(data.X), data.weights))
+        objective, old = newton.Objective.of(loss, data, data.best_constant(loss)), fitted.old_scores(data.X)
+        # Classes share a slope, since their scores mean something only as differences.
+        n_slopes = 1 if loss.couples_by_logsumexp else loss.n_scores
+
+        def line(params: Array) -> tuple[Array, Array]:
+            return 1 + jnp.broadcast_to(params[:n_slopes], zeros.shape), fitted.centre + objective.units * params[
+                n_slopes:
+            ]
+
+        def scores(params: Array) -> Array:
+            slope, level = line(params)
+            return slope[None] * old + level[None]
+
+        def newton_step(params: Array, gradient: Array, expansion: newton.Expansion) -> Array:
+            def hessian_times(change: Array) -> Array:
+                moved = expansion.times(jax.jvp(scores, (params,), (change,))[1])
+                return jax.vjp(scores, params)[1](moved)[0] + penalty * change
+
+            step = jax.scipy.sparse.linalg.cg(hessian_times, -gradient, maxiter=50)[0]
+            return jnp.where(jnp.sum(step * gradient) < 0, step, -gradient / objective.size)
+
+        def invert(linear_map: Callable[[Array], Array], values: Array) -> Array:
+            return matmul(jnp.linalg.pinv(jax.jacobian(linear_map)(jnp.zeros(len(values)))), values)
+
+        # One row's pull towards no change keeps the slope finite when the held-out classes are separable.
+        penalty = jnp.full(n_slopes + loss.n_scores, objective.size / loss.n_scores / jnp.maximum(n_rows, 1))
+        program = newton.Program(objective, scores, penalty)
+        params, width, _ = newton.solve(program, jnp.zeros_like(penalty), newton_step, finest=1e-4)
+        slope, level = line(newton.with_derivative(params, lambda params: program.gradient(params, width), invert))
+        return fitted.replace(slope=slope, level=level)
+
+    def review(self, params: FittedAffine, data: Data, loss: Loss) -> None:
+        _require_finite(params.slope)
+
+    def predict_scores(self, params: FittedAffine, X: Array, loss: Loss) -> Array:
+        return (params.slope[None] * params.old_scores(X) + params.level[None]).reshape(len(X), *loss.score_shape)
+
+    def predict(self, params: FittedAffine, X: Array) -> Array:
+        return params.loss.inverse_link(self.predict_scores(params, X, params.loss))
+
+
+class FittedIsotonic(Struct):
+    """For each score, ascending old predictions and the new ones, with straight lines between."""
+
+    knots: Array
+    values: Array
+    loss: Loss
+
+
+class Isotonic(MemberLearner):
+    @property
+    def honours_offset(self) -> bool:
+        return False
+
+    def fit(self, key: Array, prepared: None, data: Data, loss: Loss) -> FittedIsotonic:
+        if loss.statistic(jax.tree.map(lambda leaf: leaf[0], data.y)) is None:
+            raise ValueError(f'method="isotonic" needs a loss whose predictions are means or probabilities, not {loss}')
+        old, targets = (each.reshape(len(data.X), -1).T for each in (data.X, jax.vmap(loss.statistic)(data.y)))
+        weights = data.weights_with_curvature()
+        knots, values = lax.map(lambda pair: _pool_violators(*pair, weights), (old, targets))
+        return FittedIsotonic(knots, jnp.where(jnp.isfinite(knots).all(), values, jnp.nan), loss)
+
+    def review(self, params: FittedIsotonic, data: Data, loss: Loss) -> None:
+        _require_finite(params.values)
+
+    def predict(self, params: FittedIsotonic, X: Array) -> Array:
+        # In units of the range, since `interp` takes small gaps for none.
+        size = jnp.maximum(params.knots[:, -1] - params.knots[:, 0], jnp.finfo(X.dtype).tiny)
+        old = X.reshape(len(X), -1) / size[None]
+        new = jax.vmap(jnp.interp, (1, 0, 0), 1)(old, params.knots / size[:, None], params.values)
+        if params.loss.couples_by_logsumexp:
+            new = (new + 1e-12) / jnp.sum(new + 1e-12, 1, keepdims=True)
+        return new.reshape(len(X), *params.loss.score_shape)
+
+
+def _pool_violators(x: Array, y: Array, weights: Array) -> tuple[Array, Array]:
+    """Isotonic regression: merge every pair of neighbouring blocks whose means fall, until none does."""
+    order = jnp.argsort(x)
+    x, terms = take(x, order), take(jnp.stack([weights, weights * y], 1), order)
+
+    def means_of(starts: Array, terms: Array) -> Array:
+        block = running_count(starts) - 1
+        weight, weighted_sum = segment_totals(terms, block, len(x)).T
+        return take(divide(weighted_sum, weight), block)
+
+    def merge(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        means = means_of(state[0], lax.stop_gradient(terms))
+        falls = jnp.append(False, means[1:] < means[:-1])
+        return state[0] & ~falls, falls.any()
+
+    # Rows of weight 0 repeat another row's `x`, so every block has weight.
+    starts = lax.while_loop(lambda state: state[1], merge, (jnp.append(True, x[1:] > x[:-1]), jnp.array(True)))[0]
+    return x, means_of(starts, terms)
+
+
+def _require_finite(values: Array) -> None:
+    if not np.isfinite(np.asarray(values)).all():
+        raise FloatingPointError("the held-out predictions, or their losses, are NaN or infinite")
+
+
+def calibrate(
+    learner: Learner, *, method: str = "affine", folds: FoldsLike | None = None, refit: bool = True
+) -> Learner:
+    """Correct `learner`'s predictions by a function fitted on held-out rows. It is `stacking` with one member.
+
+    Args:
+        learner: What to calibrate.
+        method: `"affine"` rescales and moves the scores to minimise the loss: Platt's scaling for two classes, and a
+            temperature with a bias for more. `"isotonic"` fits a rising function to each mean or probability, which
+            takes about a thousand rows.
+        folds: As in `stacking`. By default, the `validation` rows if `fit` gets any, and otherwise 5 folds.
+        refit: As in `stacking`.
+    """
+    meta = Affine() if settings.choice("method", method, ("affine", "isotonic")) == "affine" else Isotonic()
+    return Stacking((checked_learner(learner),), *fold_settings(folds), bool(refit), meta)

@@ -1,0 +1,141 @@
+"""A mixture of experts, fitted by expectation maximisation."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxens.core.arrays import divide, matmul, take, true_positions
+from jaxens.core.data import Data
+from jaxens.core.learner import Learner, SteppedLearner, prepare
+from jaxens.core.loss import Loss
+from jaxens.core.pytree import PyTree, Struct, static
+from jaxens.core.scaling import Scaler
+from jaxens.core.sums import weighted_mean_or_zero
+from jaxens.ensembles.committee import Committee, Members
+from jaxens.losses import softmax
+from jaxens.sampling._draws import choose
+from jaxens.sampling._units import Units
+
+# Every expert keeps every row, however lightly, so none is ever left with nothing to fit.
+_LEAST_SHARE = 1e-6
+_CLUSTERING_ROUNDS = 10
+
+
+class FittedMixture(Struct):
+    """The experts, the gate, and the mean log-likelihood after each round, up to a constant."""
+
+    members: Members
+    gate: PyTree
+    log_likelihood: Array
+    loss: Loss
+
+
+class _State(NamedTuple):
+    """`shares` (experts, rows) are the responsibilities."""
+
+    key: Array
+    shares: Array
+    fitted: tuple[Members, PyTree] | None
+
+
+class MixtureOfExperts(Committee, SteppedLearner):
+    gate: Learner
+    n_rounds: int = static(default=30)
+
+    @property
+    def allows_shifts(self) -> bool:
+        return super().allows_shifts and self.gate.allows_shifts
+
+    def prepare(self, data: Data) -> list[PyTree]:
+        return [*super().prepare(data), prepare(self.gate, self._labelled(data, jnp.ones((len(self.learners), 1))))]
+
+    def select_columns(self, prepared: list[PyTree], columns: Array, narrowed: Data) -> list[PyTree]:
+        return prepare(self, narrowed)
+
+    def count_steps(self, data: Data) -> int:
+        return self.n_rounds
+
+    def init(self, key: Array, prepared: list[PyTree], data: Data, loss: Loss) -> _State:
+        key, start_key = jax.random.split(key)
+        state = _State(key, _clusters(start_key, data, len(self.learners)), None)
+        shapes = jax.eval_shape(self._round, prepared, data, loss, key, state.shares)[0]
+        return state._replace(fitted=jax.tree.map(jnp.zeros_like, shapes))
+
+    def steps(self, state: _State, indices: Array, prepared: PyTree, data: Data, loss: Loss) -> tuple[_State, Array]:
+        @partial(jax.checkpoint, prevent_cse=False)
+        def run(state: _State) -> tuple[_State, Array]:
+            fitted, shares, log_likelihood = self._round(prepared, data, loss, state.key, state.shares)
+            return _State(state.key, shares, fitted), log_likelihood
+
+        def run_if_due(state: _State, index: Array) -> tuple[_State, Array]:
+            return lax.cond(index < self.n_rounds, run, lambda state: (state, jnp.zeros(())), state)
+
+        return lax.scan(run_if_due, state, indices)
+
+    def finish(self, state: _State, pieces: Array, data: Data, loss: Loss) -> FittedMixture:
+        assert state.fitted is not None
+        return FittedMixture(*state.fitted, pieces, loss)
+
+    @jax.jit
+    def _round(
+        self, prepared: PyTree, data: Data, loss: Loss, key: Array, shares: Array
+    ) -> tuple[PyTree, Array, Array]:
+        n_experts, weights = len(self.learners), data.weights_with_curvature()
+        members, predictions = self.fit_members(key, prepared[:-1], data, loss, shares)
+        gate_key = jax.random.fold_in(key, n_experts)
+        gate = self.gate.fit(
+            gate_key, prepared[-1], self._labelled(data.replace(weights=weights), shares), softmax(n_experts)
+        )
+        surprises = jax.vmap(loss.of_predictions, (0, None, None))(predictions, data.y, data.offset)
+        if loss.noise_exponent is not None:
+            noise = jax.vmap(weighted_mean_or_zero)(surprises, shares * weights[None])[:, None]
+            # An expert that fits its rows exactly would be infinitely sure.
+            noise = jnp.maximum(noise, 1e-8 * weighted_mean_or_zero(surprises.max(0), weights) + 1e-30)
+            surprises = loss.noise_exponent * (surprises / noise + jnp.log(noise))
+        joint = jnp.log(jnp.maximum(self.gate.predict(gate, data.X).T, _LEAST_SHARE)) - surprises
+        shares = jnp.where(weights[None] > 0, jnp.maximum(jax.nn.softmax(joint, 0), _LEAST_SHARE), 1)
+        return (members, gate), shares, weighted_mean_or_zero(jax.nn.logsumexp(joint, 0), weights)
+
+    def _labelled(self, data: Data, shares: Array) -> Data:
+        """Each row once for each expert, labelled with it and weighted by its share: soft labels for any learner."""
+        n_rows, n_experts = len(data.X), len(self.learners)
+        return Data(
+            X=jnp.repeat(data.X, n_experts, 0),
+            y=jnp.tile(jnp.arange(n_experts, dtype=float), n_rows),
+            weights=(shares * data.weights[None]).T.ravel(),
+            groups=jnp.repeat(jnp.arange(n_rows, dtype=jnp.int32) if data.groups is None else data.groups, n_experts),
+        )
+
+    def review(self, params: FittedMixture, data: Data, loss: Loss) -> None:
+        if not np.isfinite(np.asarray(params.log_likelihood)).all():
+            raise FloatingPointError(f"the gate, an expert or the loss {loss} gave NaN or infinity")
+
+    def predict_members(self, params: FittedMixture, X: Array) -> Array:
+        return self.ask_members(params.members, X)
+
+    def predict(self, params: FittedMixture, X: Array) -> Array:
+        pooled = jax.vmap(params.loss.pool, (1, 0))(self.predict_members(params, X), self.gate.predict(params.gate, X))
+        return pooled * jnp.where(jnp.isfinite(params.log_likelihood).all(), 1, jnp.nan)
+
+
+def _clusters(key: Array, data: Data, n_clusters: int) -> Array:
+    """Soft k-means from random rows. Experts that began with equal shares would stay equal."""
+    X, weights = lax.stop_gradient((data.X, data.weights))
+    features, units = Scaler.fit(X, weights).features(X), Units.of(weights, None)
+    is_centre = units.reweight(choose(key, units, jnp.minimum(n_clusters, units.count))) > 0
+    rows, n_found = true_positions(is_centre, n_clusters)
+
+    def shares_of(centres: Array) -> Array:
+        closeness = 2 * matmul(centres, features.T) - jnp.sum(centres**2, 1, keepdims=True)
+        return jnp.maximum(jax.nn.softmax(2 * closeness, 0), _LEAST_SHARE)
+
+    def move(_: Array, centres: Array) -> Array:
+        pulls = shares_of(centres) * weights[None]
+        return divide(matmul(pulls, features), pulls.sum(1, keepdims=True))
+
+    first = take(features, take(rows, jnp.arange(n_clusters) % jnp.maximum(n_found, 1)))
+    return shares_of(lax.fori_loop(0, _CLUSTERING_ROUNDS, move, first))

@@ -1,0 +1,101 @@
+"""Learning how to combine learners, from their predictions on held-out rows."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxens.core.data import Data
+from jaxens.core.learner import Learner, checked_learner, handed_to, prepare
+from jaxens.core.loss import Loss
+from jaxens.core.pytree import PyTree, Struct, static
+from jaxens.core.sums import weighted_mean
+from jaxens.ensembles.combiners import Combiner, FittedBlend, row_losses
+from jaxens.ensembles.committee import checked_learners
+from jaxens.ensembles.folded import Folded, FoldFits, FoldsLike, fold_settings
+from jaxens.ensembles.simplex import Simplex
+
+
+class FittedStack(Struct):
+    """The members, the parameters of `meta`, and each member's mean loss on the held-out rows."""
+
+    fits: FoldFits
+    meta: PyTree
+    member_losses: Array
+
+    @property
+    def member_weights(self) -> Array | None:
+        """None unless `meta` is a combiner."""
+        return self.meta.member_weights if isinstance(self.meta, FittedBlend) else None
+
+
+class Stacking(Folded):
+    meta: Learner = Simplex()
+    passthrough: bool = static(default=False)
+
+    @property
+    def honours_offset(self) -> bool:
+        return super().honours_offset and self.meta.honours_offset
+
+    @property
+    def allows_shifts(self) -> bool:
+        return super().allows_shifts and (isinstance(self.meta, Combiner) or self.meta.allows_shifts)
+
+    def conclude(self, key: Array, fits: FoldFits, held_out: Data, data: Data, loss: Loss) -> FittedStack:
+        member_losses = weighted_mean(row_losses(held_out, loss), held_out.weights_with_curvature())
+        inputs = held_out.replace(X=self._meta_features(held_out.X, data.X))
+        if held_out.validation is not None and data.validation is not None:
+            features = self._meta_features(held_out.validation.X, data.validation.X)
+            inputs = inputs.replace(validation=held_out.validation.replace(X=features))
+        meta = self.meta.fit(key, prepare(self.meta, inputs), handed_to(self.meta, inputs), loss)
+        return FittedStack(fits, meta, member_losses)
+
+    def review(self, params: FittedStack, data: Data, loss: Loss) -> None:
+        self.review_folds(params.fits)
+        self.review_members(params.fits.members, data, loss)
+        self.meta.review(params.meta, data, loss)
+
+    def out_of_fold(self, params: FittedStack) -> Array:
+        return params.fits.held_out
+
+    def predict_members(self, params: FittedStack, X: Array) -> Array:
+        return jnp.moveaxis(self.member_features(params.fits, X), 1, 0)
+
+    def predict(self, params: FittedStack, X: Array) -> Array:
+        return self.meta.predict(params.meta, self._meta_features(self.member_features(params.fits, X), X))
+
+    def predict_scores(self, params: FittedStack, X: Array, loss: Loss) -> Array:
+        return self.meta.predict_scores(params.meta, self._meta_features(self.member_features(params.fits, X), X), loss)
+
+    def _meta_features(self, predictions: Array, X: Array) -> Array:
+        if self.meta.combines_members:
+            return predictions
+        return jnp.concatenate([each.reshape(len(X), -1) for each in (predictions, X)[: 1 + self.passthrough]], 1)
+
+
+def stacking(
+    learners: Sequence[Learner],
+    *,
+    meta: Learner | None = None,
+    folds: FoldsLike | None = 5,
+    refit: bool = True,
+    passthrough: bool = False,
+) -> Learner:
+    """Fit `meta` to the learners' predictions on rows that they did not see. For more levels, nest it.
+
+    `out_of_fold(model)` gives those predictions, and `model.params` has `member_weights` and `member_losses`.
+
+    Args:
+        learners: The members.
+        meta: `simplex()` by default; `greedy()` or `inverse_error()`; or any other learner, such as `linear()`, which
+            gets the predictions side by side as its columns.
+        folds: A count, a scheme from `sampling`, or each row's fold id. A count shuffles, keeps `groups` whole, and
+            otherwise balances classes. Rows that are in no test fold do not reach `meta`. None uses the `validation`
+            rows in place of folds if `fit` gets any, and otherwise 5 folds.
+        refit: Predict with members fitted again to all the rows. Otherwise pool each member's fold models.
+        passthrough: Give `meta` the columns of `X` too, after the predictions.
+    """
+    meta = Simplex() if meta is None else checked_learner(meta, "meta")
+    if passthrough and meta.combines_members:
+        raise ValueError(f"{meta} only weighs members, so passthrough needs another meta, such as linear()")
+    return Stacking(checked_learners(learners), *fold_settings(folds), bool(refit), meta, bool(passthrough))

@@ -1,0 +1,53 @@
+"""Fitting to columns of mean 0 and variance 1."""
+
+from jax import Array
+
+from jaxens.core.data import Data
+from jaxens.core.learner import Learner, checked_learner, prepare
+from jaxens.core.loss import Loss
+from jaxens.core.pytree import PyTree, Struct
+from jaxens.core.scaling import Scaler
+from jaxens.ensembles.wrapper import View
+
+
+class FittedStandardize(Struct):
+    scaler: Scaler
+    params: PyTree
+
+
+class Standardize(View):
+    """The statistics are those of each fit's own weights, so nothing can be prepared ahead."""
+
+    def prepare(self, data: Data) -> tuple[()]:
+        return ()
+
+    def select_columns(self, prepared: tuple[()], columns: Array, narrowed: Data) -> tuple[()]:
+        return ()
+
+    @property
+    def combines_members(self) -> bool:
+        return False
+
+    def view(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> tuple[PyTree, Data]:
+        data = data.map_features(Scaler.fit(data.X, data.weights).standardized)
+        return None if prepared is None else prepare(self.learner, data), data
+
+    def wrap(self, key: Array, params: PyTree, data: Data) -> FittedStandardize:
+        return FittedStandardize(Scaler.fit(data.X, data.weights), params)
+
+    def review(self, params: FittedStandardize, data: Data, loss: Loss) -> None:
+        self.learner.review(params.params, data, loss)
+
+    def predict(self, params: FittedStandardize, X: Array) -> Array:
+        return self.learner.predict(params.params, params.scaler.standardized(X))
+
+    def predict_scores(self, params: FittedStandardize, X: Array, loss: Loss) -> Array:
+        return self.learner.predict_scores(params.params, params.scaler.standardized(X), loss)
+
+    def unwrap(self, params: FittedStandardize, X: Array) -> tuple[Learner, PyTree, Array]:
+        return self.learner.unwrap(params.params, params.scaler.standardized(X))
+
+
+def standardize(learner: Learner) -> Learner:
+    """Fit `learner` to columns with weighted mean 0 and variance 1. NaN and infinities stay; a constant becomes 0."""
+    return Standardize(checked_learner(learner))

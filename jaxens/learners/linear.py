@@ -1,0 +1,72 @@
+"""Generalised linear models."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxens.core import settings
+from jaxens.core.arrays import divide
+from jaxens.core.data import Data
+from jaxens.core.glm import Glm, fit_glm
+from jaxens.core.learner import Learner
+from jaxens.core.loss import Loss
+from jaxens.core.pytree import Struct, static
+from jaxens.core.scaling import Gaps, Scaler
+from jaxens.core.settings import Number
+from jaxens.learners.scored import ScoreLearner
+
+
+class FittedLinear(Struct):
+    scaler: Scaler
+    glm: Glm
+
+    @property
+    def loss(self) -> Loss:
+        return self.glm.loss
+
+    @property
+    def coefficients(self) -> Array:
+        """The change of the score for one unit of each column: (columns,), or (columns, scores)."""
+        scale = self.scaler.scale.reshape(*self.glm.gave_up.shape, -1, 1)
+        slopes = divide(self.glm.slopes[..., : scale.shape[-2], :], scale)
+        return slopes if slopes.shape[-1] > 1 else slopes[..., 0]
+
+
+class Linear(ScoreLearner):
+    l2: Array | None = None
+    intercept: bool = static(default=True)
+
+    @property
+    def allows_shifts(self) -> bool:
+        return self.intercept
+
+    def fit(self, key: Array, prepared: Gaps, data: Data, loss: Loss) -> FittedLinear:
+        scaler = Scaler.fit(data.X, data.weights, prepared, centred=self.intercept)
+        units = jnp.where(scaler.units() > 0, scaler.units(), 1)
+        l2 = None if self.l2 is None else jnp.minimum(self.l2 / units / units, 1e30)
+        return FittedLinear(scaler, fit_glm(scaler.features(data.X), data, loss, l2, intercept=self.intercept))
+
+    def review(self, params: FittedLinear, data: Data, loss: Loss) -> None:
+        params.glm.review()
+
+    def predict_scores(self, params: FittedLinear, X: Array, loss: Loss) -> Array:
+        return params.glm.scores(params.scaler.features(X))
+
+
+def linear(*, l2: Number | None = None, intercept: bool = True) -> Learner:
+    """The generalised linear model of the loss: least squares, logistic, Poisson or quantile regression, and so on.
+
+    Columns need no scaling. NaN becomes the column's mean, and an indicator of it gets a slope of its own.
+
+    Args:
+        l2: Adds `l2 / 2` times the squared coefficients to the summed loss, or to half of it for squared error. That is
+            `alpha` in scikit-learn's `Ridge`, and `1 / C` in its `LogisticRegression`. By default each standardised
+            slope is shrunk as by one more row, so that the units of `X` and `y` do not matter.
+        intercept: Whether to fit one. It is never penalised.
+
+    Example:
+        >>> X = np.array([[0.0], [1000.0], [2000.0]])
+        >>> model = je.fit(jax.random.key(0), je.linear(l2=0), X, 5 + X[:, 0] / 10)
+        >>> round(float(model.params.coefficients[0]), 5)
+        0.1
+    """
+    return Linear(None if l2 is None else settings.non_negative("l2", l2), bool(intercept))

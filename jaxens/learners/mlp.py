@@ -1,0 +1,98 @@
+"""A multilayer perceptron that takes a table as it comes."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaxens.core import settings
+from jaxens.core.arrays import divide, matmul
+from jaxens.core.data import Data
+from jaxens.core.learner import Learner
+from jaxens.core.loss import Loss
+from jaxens.core.newton import Objective
+from jaxens.core.pytree import static
+from jaxens.core.scaling import Gaps, Scaler
+from jaxens.core.settings import Number
+from jaxens.core.sums import total
+from jaxens.learners.network import Descent, descent_settings
+from jaxens.learners.optimizer import Optimizer, OptimizerLike
+
+Layers = list[tuple[Array, Array]]
+
+
+class Frame(NamedTuple):
+    """What makes inputs, outputs and the loss about 1 in size. Scores are `start + units * output`."""
+
+    scaler: Scaler
+    start: Array
+    units: Array
+    loss_unit: Array
+    decay: Array
+
+
+class Mlp(Descent):
+    hidden: tuple[int, ...] = static(default=(64, 64))
+    activation: Callable[[Array], Array] = static(default=jax.nn.relu)
+    l2: Array | float = 1.0
+
+    def build(self, key: Array, prepared: Gaps, data: Data, loss: Loss) -> tuple[Layers, Frame]:
+        scaler, start = Scaler.fit(data.X, data.weights, prepared), data.best_constant(loss)
+        objective = Objective.of(loss, data, start)
+        sizes = scaler.scale.size, *self.hidden, loss.n_scores
+        kernels = [
+            jax.random.normal(jax.random.fold_in(key, layer), shape, jnp.float32).astype(float) * shape[0] ** -0.5
+            for layer, shape in enumerate(pairwise(sizes))
+        ]
+        # Starting the indicators' weights at 0 makes the fit the same whether or not they exist.
+        kernels[0] = jnp.pad(kernels[0], [(0, len(scaler.units()) - sizes[0]), (0, 0)])
+        kernels[-1] = jnp.zeros_like(kernels[-1])
+        decay = divide(jnp.asarray(self.l2), total(data.weights))
+        frame = Frame(scaler, start.ravel(), objective.units, objective.size, decay)
+        return [(kernel, jnp.zeros(kernel.shape[1])) for kernel in kernels], frame
+
+    def scores(self, parameters: Layers, fixed: Frame, X: Array, loss: Loss) -> Array:
+        values = fixed.scaler.features(X)
+        for layer, (kernel, bias) in enumerate(parameters):
+            values = matmul(self.activation(values) if layer else values, kernel) + bias[None]
+        return (fixed.start[None] + fixed.units[None] * values).reshape(len(X), *loss.score_shape)
+
+    def penalized(self, mean_loss: Array, parameters: Layers, fixed: Frame) -> Array:
+        return mean_loss / fixed.loss_unit + fixed.decay / 2 * sum(jnp.sum(kernel**2) for kernel, _ in parameters)
+
+
+def mlp(
+    *,
+    hidden: Sequence[int] = (64, 64),
+    activation: Callable[[Array], Array] = jax.nn.relu,
+    l2: Number = 1.0,
+    optimizer: OptimizerLike = optax.adam,
+    learning_rate: Number | None = None,
+    n_epochs: int = 100,
+    batch_size: int = 64,
+    sampling: str = "uniform",
+    patience: int | None = None,
+    validation_fraction: Number = 0.1,
+) -> Learner:
+    """A fully connected network that starts from the best constant. The other settings are those of `network`.
+
+    It standardises the columns and the targets itself. NaN becomes the column's mean, with an indicator.
+
+    Args:
+        hidden: The width of each hidden layer.
+        activation: Applied between layers.
+        l2: Adds `l2 / 2` times the squared weights to the summed loss, in units of a typical row's.
+    """
+    if not isinstance(hidden, Sequence) or not callable(activation):
+        raise TypeError(f"hidden must be widths such as (64, 64) and activation a function: {hidden!r}, {activation!r}")
+    return Mlp(
+        Optimizer.checked(optimizer, learning_rate),
+        *descent_settings(n_epochs, batch_size, sampling, patience, validation_fraction),
+        hidden=tuple(settings.count("each width in hidden", width) for width in hidden),
+        activation=activation,
+        l2=settings.non_negative("l2", l2),
+    )

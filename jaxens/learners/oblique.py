@@ -1,0 +1,102 @@
+"""Trees that split on linear combinations of columns."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxens.core import settings
+from jaxens.core.arrays import take
+from jaxens.core.data import Data
+from jaxens.core.learner import Learner
+from jaxens.core.loss import Loss
+from jaxens.core.pytree import Struct, static
+from jaxens.core.scaling import Gaps, Scaler
+from jaxens.core.settings import FeatureCount, Number
+from jaxens.learners.leaves import check_leaf_values
+from jaxens.learners.tree import GrownTree, check_table, tree_settings
+from jaxens.trees.binning import Bins
+from jaxens.trees.problem import Oblique
+from jaxens.trees.table import FittedTree
+from jaxens.trees.traverse import find_oblique_leaves
+
+
+class FittedOblique(Struct):
+    """A tree whose planes are in terms of `scaler.features(X)`."""
+
+    scaler: Scaler
+    tree: FittedTree
+
+    @property
+    def n_leaves(self) -> Array:
+        return self.tree.n_leaves
+
+
+class ObliqueTree(GrownTree):
+    n_projections: int = static(default=8)
+
+    def prepare(self, data: Data) -> tuple[Scaler, Array]:
+        check_table(data.X)
+        scaler = Scaler.fit(data.X, data.weights, Gaps.of(data.X))
+        return scaler, scaler.features(data.X)
+
+    def fit(self, key: Array, prepared: tuple[Scaler, Array], data: Data, loss: Loss) -> FittedOblique:
+        scaler, features = prepared
+        n_columns = features.shape[1]
+        if self.max_features is not None:
+            n_columns = settings.features_drawn(self.max_features, data.X.shape[1])
+        n_candidates = 1 + self.n_projections + n_columns
+        codes = jnp.zeros((len(features), n_candidates), np.min_scalar_type(self.n_bins))
+        # With an odd number of bins, the mean is not an edge.
+        bins = Bins(codes, jnp.zeros((n_candidates, 1 + (self.n_bins | 1))), may_be_missing=False)
+        problem = self.replace(max_features=None).problem(key, bins, data, loss)
+        problem = problem.replace(oblique=Oblique(features, n_columns, self.n_projections))
+        return FittedOblique(scaler, self.grow(problem, data)[0])
+
+    def review(self, params: FittedOblique, data: Data, loss: Loss) -> None:
+        check_leaf_values(params.tree.leaf_values, loss)
+
+    def predict(self, params: FittedOblique, X: Array) -> Array:
+        return take(params.tree.leaf_values, find_oblique_leaves(params.tree.nodes, params.scaler.features(X)))
+
+
+def oblique_tree(
+    *,
+    max_depth: int | None = None,
+    max_leaves: int | None = None,
+    min_leaf_weight: Number | None = None,
+    max_features: FeatureCount | None = None,
+    l2: Number = 0.0,
+    n_bins: int = 255,
+    n_projections: int = 8,
+) -> Learner:
+    """A tree that splits on linear combinations of columns, whatever their units. Other settings are as in `tree`.
+
+    Each node tries a ridge regression of its gradients, `n_projections` random combinations of two or three columns,
+    and each column alone. NaN becomes the column's mean, and its indicator is one more column.
+
+    Args:
+        max_features: How many columns each node draws, among those that vary in it, to make its candidates from.
+        n_bins: The bins along each candidate, made odd.
+        n_projections: The number of random combinations.
+    """
+    shared = tree_settings(max_depth, max_leaves, min_leaf_weight, max_features, l2, n_bins)
+    return ObliqueTree(**shared, n_projections=settings.count("n_projections", n_projections, least=0))
+
+
+def oblique_stump(
+    *,
+    min_leaf_weight: Number | None = None,
+    max_features: FeatureCount | None = None,
+    l2: Number = 0.0,
+    n_bins: int = 255,
+    n_projections: int = 8,
+) -> Learner:
+    """An oblique tree with one split. The settings are those of `oblique_tree`."""
+    return oblique_tree(
+        max_depth=1,
+        min_leaf_weight=min_leaf_weight,
+        max_features=max_features,
+        l2=l2,
+        n_bins=n_bins,
+        n_projections=n_projections,
+    )

@@ -1,0 +1,39 @@
+"""The base of learners that fit a smooth score to standardised features."""
+
+import abc
+
+from jax import Array
+
+from jaxens.core.data import Data
+from jaxens.core.learner import Learner
+from jaxens.core.loss import Loss
+from jaxens.core.pytree import PyTree
+from jaxens.core.scaling import Gaps
+
+
+class ScoreLearner(Learner):
+    """Its parameters have a `loss`, whose inverse link turns its scores into predictions."""
+
+    @abc.abstractmethod
+    def predict_scores(self, params: PyTree, X: Array, loss: Loss) -> Array: ...
+
+    def predict(self, params: PyTree, X: Array) -> Array:
+        return params.loss.inverse_link(self.predict_scores(params, X, params.loss))
+
+    def prepare(self, data: Data) -> Gaps:
+        return Gaps.of(data.X)
+
+    def select_columns(self, prepared: Gaps, columns: Array, narrowed: Data) -> Gaps:
+        return prepared
+
+    @property
+    def honours_offset(self) -> bool:
+        return True
+
+    @property
+    def honours_curvature(self) -> bool:
+        return True
+
+    @property
+    def allows_shifts(self) -> bool:
+        return True

@@ -1,0 +1,116 @@
+"""Kernel machines, on Nyström landmarks."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxens.core import settings
+from jaxens.core.arrays import matmul, take, true_positions
+from jaxens.core.blocks import map_row_blocks
+from jaxens.core.data import Data
+from jaxens.core.glm import Glm, fit_glm
+from jaxens.core.learner import Learner
+from jaxens.core.loss import Loss
+from jaxens.core.pytree import Struct, static
+from jaxens.core.scaling import Gaps, Scaler
+from jaxens.core.settings import Number
+from jaxens.learners.scored import ScoreLearner
+from jaxens.sampling._draws import choose
+from jaxens.sampling._units import Units
+
+_MAX_LANDMARKS = 4000
+# For each landmark: keeps the kernel matrix positive definite in float32, even if rows repeat.
+_JITTER = 4e-6
+_FINEST_MARGIN = 1e-3
+
+
+class Landmarks(Struct):
+    """Standardised training rows, of which only those that are `used` exist."""
+
+    points: Array
+    used: Array
+    gamma: Array
+
+    def kernel(self, features: Array) -> Array:
+        lengths = jnp.sum(features**2, 1)[:, None] + jnp.sum(self.points**2, 1)[None]
+        distances = jnp.maximum(lengths - 2 * matmul(features, self.points.T), 0)
+        return jnp.exp(-self.gamma * distances) * self.used[None]
+
+
+class FittedSvm(Struct):
+    """The slopes of `glm` apply to the kernel with each landmark or, if there are none, to the features."""
+
+    scaler: Scaler
+    landmarks: Landmarks | None
+    glm: Glm
+
+    @property
+    def loss(self) -> Loss:
+        return self.glm.loss
+
+
+class Svm(ScoreLearner):
+    kernel: str = static(default="rbf")
+    l2: Array | None = None
+    gamma: Array | None = None
+    n_landmarks: int = static(default=256)
+
+    def fit(self, key: Array, prepared: Gaps, data: Data, loss: Loss) -> FittedSvm:
+        def solve(features: Array) -> Glm:
+            l2 = None if self.l2 is None else jnp.full(features.shape[1], self.l2)
+            return fit_glm(features, data, loss, l2, finest=_FINEST_MARGIN)
+
+        scaler = Scaler.fit(data.X, data.weights, prepared)
+        features = scaler.features(data.X)
+        if self.kernel == "linear":
+            return FittedSvm(scaler, None, solve(features))
+        landmarks = self._draw_landmarks(key, features, data.weights, scaler)
+        used = landmarks.used
+        gram = jnp.where(used[:, None], landmarks.kernel(landmarks.points), 0)
+        gram = jnp.fill_diagonal(gram, 1 + _JITTER * used.sum(), inplace=False)
+        # In these coordinates, the squared length of the slopes is the kernel's norm of the score.
+        whiten = jax.scipy.linalg.solve_triangular(jnp.linalg.cholesky(gram), jnp.eye(len(gram)), lower=True).T
+        glm = solve(matmul(landmarks.kernel(features), whiten))
+        return FittedSvm(scaler, landmarks, glm.replace(slopes=matmul(whiten, glm.slopes)))
+
+    def _draw_landmarks(self, key: Array, features: Array, weights: Array, scaler: Scaler) -> Landmarks:
+        units, size = Units.of(weights, None), min(self.n_landmarks, len(weights))
+        rows, count = true_positions(units.reweight(choose(key, units, jnp.minimum(size, units.count))) > 0, size)
+        gamma = jnp.asarray(1 / jnp.maximum(scaler.n_varying, 1), float) if self.gamma is None else self.gamma
+        return Landmarks(take(features, rows), jnp.arange(size) < count, gamma)
+
+    def review(self, params: FittedSvm, data: Data, loss: Loss) -> None:
+        params.glm.review()
+
+    def predict_scores(self, params: FittedSvm, X: Array, loss: Loss) -> Array:
+        def score_block(X: Array) -> Array:
+            features = params.scaler.features(X)
+            return params.glm.scores(features if params.landmarks is None else params.landmarks.kernel(features))
+
+        return map_row_blocks(score_block, X, len(params.glm.slopes))
+
+
+def svm(
+    *, kernel: str = "rbf", l2: Number | None = None, gamma: Number | None = None, n_landmarks: int = 256
+) -> Learner:
+    """A kernel machine on standardised columns. NaN becomes the column's mean, with an indicator.
+
+    Under `hinge` it is a support vector classifier, and under `epsilon_insensitive` support vector regression. Under
+    `logistic`, `softmax` or any other loss it minimises that, so it gives probabilities without calibration.
+
+    Args:
+        kernel: `"rbf"`, which is `exp(-gamma * squared distance)`, or `"linear"`.
+        l2: The penalty on the score's squared norm, as in `linear`: `1 / C`. By default it is that of one more row,
+            which under `hinge` is about `C = 1`, and which follows the units of `y`.
+        gamma: By default 1 over the number of columns that vary.
+        n_landmarks: How many random rows the kernel is measured against, up to 4,000. Time is linear in the rows, and
+            quadratic in this. With every row as a landmark the machine is exact.
+    """
+    if kernel == "linear" and gamma is not None:
+        raise ValueError('gamma is the width of kernel="rbf", so it does not apply to kernel="linear"')
+    return Svm(
+        kernel=settings.choice("kernel", kernel, ("rbf", "linear")),
+        l2=None if l2 is None else settings.non_negative("l2", l2),
+        gamma=None if gamma is None else settings.positive("gamma", gamma),
+        n_landmarks=settings.count("n_landmarks", n_landmarks, most=_MAX_LANDMARKS),
+    )
