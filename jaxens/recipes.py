@@ -91,23 +91,26 @@ def deep_ensemble(*, n_members: int = 5, combine: str = "mean", **mlp_settings: 
     return replicate(mlp(**mlp_settings), n_members=n_members, combine=combine)
 
 
-def mixture_of_experts(experts: Sequence[Learner], *, gate: Learner | None = None, n_rounds: int = 30) -> Learner:
+def mixture_of_experts(
+    experts: Sequence[Learner], *, gate: Learner | None = None, n_rounds: int = 30, n_starts: int = 4
+) -> Learner:
     """Experts that each learn a region of `X`, and a gate that learns which to trust where.
 
     It starts from k-means. Each round refits the experts to their shares of the rows and the gate to predict those
-    shares, and then shares the rows out by the posterior, with likelihoods as in `bayesian_averaging`. It finds a local
-    optimum, which depends on the key. An expert that can fit any row, such as a full tree, takes them all.
+    shares, and then shares the rows out by the posterior, with likelihoods as in `bayesian_averaging`. An expert that
+    can fit any row, such as a full tree, takes them all.
 
     Args:
         experts: At least two learners.
         gate: `linear()`, or any learner. It is fitted under `softmax`, to a weighted copy of the rows for each expert.
         n_rounds: The rounds of expectation maximisation.
+        n_starts: Each run finds only a local optimum, so the likeliest of this many is kept.
     """
     members = checked_learners(experts, "experts")
     if len(members) < 2:
         raise ValueError("experts must hold at least two learners")
     gate = linear() if gate is None else checked_learner(gate, "gate")
-    return MixtureOfExperts(members, gate, settings.count("n_rounds", n_rounds))
+    return MixtureOfExperts(members, gate, settings.count("n_rounds", n_rounds), settings.count("n_starts", n_starts))
 
 
 def gradient_boosting(

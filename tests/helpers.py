@@ -42,3 +42,9 @@ ridge = je.learner(_fit_ridge, _predict_ridge)
 spy = je.learner(
     lambda key, X, y, weights, loss: {"X": X, "y": y, "weights": weights}, lambda params, X: jnp.zeros(len(X))
 )
+
+# A network of three outputs with no bias.
+PROJECTION = (
+    lambda key, X: jax.random.normal(key, (X.shape[1], 3)) / 3,
+    lambda kernel, X: jnp.matmul(X, kernel, precision="highest"),
+)

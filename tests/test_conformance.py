@@ -1,5 +1,6 @@
 """What every learner and transform must do. To cover a new one, add a line to CASES."""
 
+import inspect
 import re
 from functools import cache, partial
 
@@ -10,9 +11,10 @@ import pytest
 
 import jaxens as je
 from jaxens.core.learner import Learner
-from tests.helpers import KEY, classification, regression, ridge
+from tests.helpers import KEY, PROJECTION, classification, regression, ridge
 
-losses = je.losses
+losses, holdout = je.losses, je.sampling.holdout
+FIRST_COLUMN = je.frozen(lambda X: X[:, 0])
 # Each case is a learner as a function of a numeric setting from 0 to 1, and a loss.
 CASES = {
     "constant": (lambda rate: je.constant(), losses.quantile([0.25, 0.5])),
@@ -33,8 +35,48 @@ CASES = {
         lambda rate: je.boosting(je.bagging(je.stump(), n_members=2), n_rounds=3, learning_rate=rate),
         losses.absolute_error(),
     ),
+    "linear": (lambda rate: je.linear(l2=rate), losses.softmax(3)),
+    "svm": (lambda rate: je.svm(l2=rate, n_landmarks=12), losses.logistic()),
+    "mlp": (
+        lambda rate: je.deep_ensemble(n_members=2, hidden=(4,), l2=rate, n_epochs=3, batch_size=25, patience=2),
+        losses.normal(),
+    ),
+    "network": (
+        lambda rate: je.standardize(je.network(*PROJECTION, learning_rate=rate / 9, n_epochs=2, sampling="importance")),
+        losses.softmax(3),
+    ),
+    "neighbors": (
+        lambda rate: je.neighbors(embed=PROJECTION, learning_rate=rate / 9, n_episodes=3, weighting="distance"),
+        losses.logistic(),
+    ),
+    "oblique": (lambda rate: je.oblique_tree(max_depth=2, max_features=3, l2=rate), losses.squared_error()),
+    "averaging": (lambda rate: je.averaging([ridge, FIRST_COLUMN], weights=[rate, 1]), losses.squared_error()),
+    "stacking": (
+        lambda rate: je.stacking([je.subsample(ridge, fraction=rate), FIRST_COLUMN], folds=3),
+        losses.squared_error(),
+    ),
+    "greedy": (lambda rate: je.stacking([ridge, FIRST_COLUMN], meta=je.greedy(), refit=False), losses.huber(0.5)),
+    "inverse-error": (
+        lambda rate: je.stacking(
+            [ridge, FIRST_COLUMN], meta=je.inverse_error(power=rate), folds=holdout(fraction=rate)
+        ),
+        losses.squared_error(),
+    ),
+    "selection": (
+        lambda rate: je.selection(je.grid(partial(je.subsample, ridge), fraction=[rate, 1.0]), folds=2),
+        losses.squared_error(),
+    ),
+    "bayesian": (lambda rate: je.bayesian_averaging([ridge, FIRST_COLUMN], prior=[rate, 1]), losses.squared_error()),
+    "calibrate": (lambda rate: je.calibrate(je.subsample(ridge, fraction=rate)), losses.squared_error()),
+    "isotonic": (lambda rate: je.calibrate(FIRST_COLUMN, method="isotonic", folds=2), losses.squared_error()),
+    "cross-fit": (lambda rate: je.cross_fit(je.subsample(ridge, fraction=rate)), losses.squared_error()),
+    "adaboost": (lambda rate: je.adaboost(je.stump(), n_rounds=4, learning_rate=rate), losses.softmax(3)),
+    "mixture": (
+        lambda rate: je.mixture_of_experts([ridge, ridge], gate=je.linear(l2=rate), n_rounds=2, n_starts=2),
+        losses.squared_error(),
+    ),
 }
-CORE = {"forest", "boosting"}
+CORE = {"forest", "boosting", "linear", "mlp", "oblique", "stacking", "adaboost"}
 N_ROWS = 90
 
 every_case = pytest.mark.parametrize(
@@ -67,11 +109,12 @@ def compiled(name):
 
 def test_every_kind_of_learner_has_a_case():
     def concrete(cls):
-        own = {cls} if cls.__module__.startswith("jaxens") and not cls.__subclasses__() else set()
+        own = {cls} if cls.__module__.startswith("jaxens") and not inspect.isabstract(cls) else set()
         return own.union(*map(concrete, cls.__subclasses__()))
 
     def layers(learner):
-        return {type(learner)} | (layers(learner.learner) if hasattr(learner, "learner") else set())
+        inner = jax.tree.leaves(list(vars(learner).values()), is_leaf=lambda node: isinstance(node, Learner))
+        return {type(learner)}.union(*(layers(each) for each in inner if isinstance(each, Learner)))
 
     assert concrete(Learner) == set().union(*(layers(make(0.5)) for make, _ in CASES.values()))
 
@@ -146,5 +189,5 @@ def test_it_works_under_x64(name):
         predictions = fit_and_predict(name, KEY, 0.5, X, y, weights)
     assert predictions.dtype == np.float64
     assert np.isfinite(predictions).all()
-    if name != "bootstrap":  # its draws use floats, which depend on the precision
+    if name not in ("bootstrap", "network", "neighbors"):  # their draws use floats, which depend on the precision
         np.testing.assert_allclose(predictions, compiled(name)(KEY, 0.5, X, y, weights), rtol=1e-3, atol=1e-3)

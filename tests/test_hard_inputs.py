@@ -7,7 +7,7 @@ import pytest
 from jax.experimental import checkify
 
 import jaxens as je
-from tests.helpers import KEY, classification, fit, regression
+from tests.helpers import KEY, classification, fit, regression, spy
 
 losses = je.losses
 X, Y = regression()
@@ -248,6 +248,58 @@ def test_rows_never_out_of_bag_are_nan_and_not_scored():
     np.testing.assert_allclose(
         je.oob_evaluate(model, X[:50], Y[:50]), np.nanmean((predictions - Y[:50]) ** 2), rtol=1e-5
     )
+
+
+def test_a_stack_does_not_leak_between_near_copies_in_a_group():
+    rng = np.random.default_rng(0)
+    groups = np.repeat(np.arange(60), 5)
+    X, y = rng.normal(size=(60, 4))[groups] + 1e-3 * rng.normal(size=(300, 4)), rng.normal(size=60)[groups]
+    stack = je.stacking([je.neighbors(n_neighbors=1), je.constant()], meta=je.greedy())
+    grouped, leaky = fit(stack, X, y, groups=groups), fit(stack, X, y)
+    r_squared = [1 - np.mean((je.out_of_fold(model)[:, 0] - y) ** 2) / y.var() for model in (grouped, leaky)]
+    assert r_squared[0] < 0.1 < 0.9 < r_squared[1]
+    assert grouped.params.member_weights[0] < 0.3
+
+
+def test_the_second_stage_sees_only_the_future_of_its_members():
+    latest = je.learner(
+        lambda key, X, y, weights, loss: jnp.where(weights > 0, X[:, 0], -1).max(), lambda time, X: time + 0 * X[:, 0]
+    )
+    time = np.arange(40.0)
+    model = fit(je.stacking([latest], meta=spy, folds=je.sampling.forward_folds(n_folds=3)), time[:, None], time)
+    seen = model.params.meta
+    np.testing.assert_array_equal(seen["weights"], time >= 10)
+    np.testing.assert_array_equal(seen["X"][10:, 0], np.repeat([9, 19, 29], 10))
+    np.testing.assert_array_equal(np.isnan(je.out_of_fold(model)[:, 0]), time < 10)
+
+
+def test_adaboost_stays_finite_at_a_wild_rate():
+    X, y = classification()
+    model = fit(je.adaboost(je.stump(), n_rounds=500, learning_rate=4), X, y, loss=losses.logistic())
+    n_run = int(model.params.rounds_run)
+    weights = je.replay_weights(model, X, y)[:n_run]
+    assert n_run > 20
+    assert (weights > 0).all()
+    np.testing.assert_allclose(weights.sum(1), len(X), rtol=1e-4)
+    for values in model(X), je.predict_scores(model, X), model.params.alphas, model.params.errors[:n_run]:
+        assert np.isfinite(values).all()
+
+
+def test_adaboost_stops_at_a_perfect_member():
+    X, booster = classification()[0], je.adaboost(je.stump(), n_rounds=500, learning_rate=4)
+    model = fit(booster, X, X[:, 0] > 0, loss=losses.logistic())
+    assert (model.params.rounds_run, model.params.stop_reason) == (1, "a member was perfect")
+    assert 0 < model.params.alphas[0] < np.inf
+    np.testing.assert_array_equal(je.predict_labels(model, X), X[:, 0] > 0)
+
+
+@pytest.mark.parametrize(("counts", "n_kept"), [((2, 5, 3), 0), ((3, 3, 3), 0), ((4, 3, 3), 1)])
+def test_adaboosts_bar_is_chance_among_all_the_classes(counts, n_kept):
+    y, always_first = np.repeat([0, 1, 2], counts), je.frozen(lambda X: jnp.tile(jnp.eye(3)[:1], (len(X), 1)))
+    model = fit(je.adaboost(always_first), y[:, None], y, loss=losses.softmax())
+    assert (model.params.rounds_run, model.params.stop_reason) == (n_kept + 1, "a member was no better than chance")
+    assert np.count_nonzero(model.params.alphas) == n_kept
+    np.testing.assert_allclose(model([[0.0]])[0], np.array(counts) / len(y), rtol=1e-5)
 
 
 def test_a_hand_written_squared_error_equals_the_built_in():

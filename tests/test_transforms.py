@@ -31,8 +31,23 @@ def booster(base):
         (booster(ridge), lambda scale: je.losses.absolute_error()),
         (je.random_forest(n_members=2, max_depth=2), lambda scale: je.losses.squared_error()),
         (je.constant(), lambda scale: je.losses.custom(two_scores, params=scale, n_outputs=2)),
+        (je.linear(), lambda scale: je.losses.custom(cauchy, params=scale)),
+        (je.linear(l2=1), lambda scale: je.losses.quantile(0.3)),
+        (je.stacking([ridge, je.frozen(lambda X: X[:, 0])], folds=2), je.losses.huber),
+        (je.mlp(hidden=(4,), n_epochs=3, activation=jnp.tanh), lambda scale: je.losses.squared_error()),
     ],
-    ids=["newton", "curved-search", "kinked-search", "kinked-multiplier", "forest", "coupled-scores"],
+    ids=[
+        "newton",
+        "curved-search",
+        "kinked-search",
+        "kinked-multiplier",
+        "forest",
+        "coupled-scores",
+        "linear",
+        "kinked-linear",
+        "stack",
+        "mlp",
+    ],
 )
 def test_grad_through_a_fit_matches_finite_differences(learner, make_loss):
     rng = np.random.default_rng(0)

@@ -77,7 +77,7 @@ def predict_gate(model: Model, X: ArrayLike) -> Any:
     """Each expert's share of a mixture's prediction, shape (n, experts)."""
     features = inputs_for(model, X)[0]
     learner, params, features = _unwrap(model, features, MixtureOfExperts, "predict_gate needs a mixture of experts")
-    return deliver(model, X, learner.gate.predict(params.gate, features), shift=False)
+    return deliver(model, X, learner.predict_gate(params, features), shift=False)
 
 
 def oob_predict(model: Model, X: ArrayLike, *, offset: ArrayLike | None = None) -> Any:

@@ -1,7 +1,6 @@
 """A mixture of experts, fitted by expectation maximisation."""
 
 from functools import partial
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,13 +8,14 @@ import numpy as np
 from jax import Array, lax
 
 from jaxens.core.arrays import divide, matmul, take, true_positions
+from jaxens.core.blocks import map_in_blocks
 from jaxens.core.data import Data
 from jaxens.core.learner import Learner, SteppedLearner, prepare
 from jaxens.core.loss import Loss
 from jaxens.core.pytree import PyTree, Struct, static
 from jaxens.core.scaling import Scaler
 from jaxens.core.sums import weighted_mean_or_zero
-from jaxens.ensembles.committee import Committee, Members
+from jaxens.ensembles.committee import Committee, Members, working_bytes
 from jaxens.losses import softmax
 from jaxens.sampling._draws import choose
 from jaxens.sampling._units import Units
@@ -23,6 +23,8 @@ from jaxens.sampling._units import Units
 # Every expert keeps every row, however lightly, so none is ever left with nothing to fit.
 _LEAST_SHARE = 1e-6
 _CLUSTERING_ROUNDS = 10
+# A gate that begins sure of the clusters seldom leaves them.
+_STARTING_SHARPNESS = 0.3
 
 
 class FittedMixture(Struct):
@@ -34,17 +36,12 @@ class FittedMixture(Struct):
     loss: Loss
 
 
-class _State(NamedTuple):
-    """`shares` (experts, rows) are the responsibilities."""
-
-    key: Array
-    shares: Array
-    fitted: tuple[Members, PyTree] | None
-
-
 class MixtureOfExperts(Committee, SteppedLearner):
+    """A step is a whole run from one start."""
+
     gate: Learner
     n_rounds: int = static(default=30)
+    n_starts: int = static(default=4)
 
     @property
     def allows_shifts(self) -> bool:
@@ -56,34 +53,37 @@ class MixtureOfExperts(Committee, SteppedLearner):
     def select_columns(self, prepared: list[PyTree], columns: Array, narrowed: Data) -> list[PyTree]:
         return prepare(self, narrowed)
 
+    @property
+    def steps_are_independent(self) -> bool:
+        return True
+
     def count_steps(self, data: Data) -> int:
-        return self.n_rounds
+        return self.n_starts
 
-    def init(self, key: Array, prepared: list[PyTree], data: Data, loss: Loss) -> _State:
-        key, start_key = jax.random.split(key)
-        state = _State(key, _clusters(start_key, data, len(self.learners)), None)
-        shapes = jax.eval_shape(self._round, prepared, data, loss, key, state.shares)[0]
-        return state._replace(fitted=jax.tree.map(jnp.zeros_like, shapes))
+    def steps(self, state: Array, indices: Array, prepared: PyTree, data: Data, loss: Loss) -> tuple[Array, PyTree]:
+        def run(index: Array) -> tuple[PyTree, Array]:
+            key, start_key = jax.random.split(jax.random.fold_in(state, index))
+            shares, one_round = (
+                _clusters(start_key, data, len(self.learners)),
+                partial(self._round, prepared, data, loss, key),
+            )
+            first = jax.tree.map(jnp.zeros_like, jax.eval_shape(one_round, shares)[0][0]), shares
+            step = jax.checkpoint(lambda carry, _: one_round(carry[1]), prevent_cse=False)
+            (fitted, _), history = lax.scan(step, first, length=self.n_rounds)
+            return fitted, history
 
-    def steps(self, state: _State, indices: Array, prepared: PyTree, data: Data, loss: Loss) -> tuple[_State, Array]:
-        @partial(jax.checkpoint, prevent_cse=False)
-        def run(state: _State) -> tuple[_State, Array]:
-            fitted, shares, log_likelihood = self._round(prepared, data, loss, state.key, state.shares)
-            return _State(state.key, shares, fitted), log_likelihood
-
-        def run_if_due(state: _State, index: Array) -> tuple[_State, Array]:
-            return lax.cond(index < self.n_rounds, run, lambda state: (state, jnp.zeros(())), state)
-
-        return lax.scan(run_if_due, state, indices)
-
-    def finish(self, state: _State, pieces: Array, data: Data, loss: Loss) -> FittedMixture:
-        assert state.fitted is not None
-        return FittedMixture(*state.fitted, pieces, loss)
+        return state, map_in_blocks(run, indices, 2 * len(self.learners) * working_bytes(prepared, data, loss))
 
     @jax.jit
-    def _round(
-        self, prepared: PyTree, data: Data, loss: Loss, key: Array, shares: Array
-    ) -> tuple[PyTree, Array, Array]:
+    def finish(self, state: Array, pieces: PyTree, data: Data, loss: Loss) -> FittedMixture:
+        # Starts that reach one optimum differ by rounding, which must not choose among them.
+        ends = jnp.nan_to_num(pieces[1][:, -1], nan=-jnp.inf)
+        best = jnp.argmax(ends >= ends.max() - 1e-4)
+        (members, gate), history = jax.tree.map(lambda leaf: leaf[best], pieces)
+        return FittedMixture(members, gate, history, loss)
+
+    @jax.jit
+    def _round(self, prepared: PyTree, data: Data, loss: Loss, key: Array, shares: Array) -> tuple[PyTree, Array]:
         n_experts, weights = len(self.learners), data.weights_with_curvature()
         members, predictions = self.fit_members(key, prepared[:-1], data, loss, shares)
         gate_key = jax.random.fold_in(key, n_experts)
@@ -98,7 +98,7 @@ class MixtureOfExperts(Committee, SteppedLearner):
             surprises = loss.noise_exponent * (surprises / noise + jnp.log(noise))
         joint = jnp.log(jnp.maximum(self.gate.predict(gate, data.X).T, _LEAST_SHARE)) - surprises
         shares = jnp.where(weights[None] > 0, jnp.maximum(jax.nn.softmax(joint, 0), _LEAST_SHARE), 1)
-        return (members, gate), shares, weighted_mean_or_zero(jax.nn.logsumexp(joint, 0), weights)
+        return ((members, gate), shares), weighted_mean_or_zero(jax.nn.logsumexp(joint, 0), weights)
 
     def _labelled(self, data: Data, shares: Array) -> Data:
         """Each row once for each expert, labelled with it and weighted by its share: soft labels for any learner."""
@@ -117,6 +117,10 @@ class MixtureOfExperts(Committee, SteppedLearner):
     def predict_members(self, params: FittedMixture, X: Array) -> Array:
         return self.ask_members(params.members, X)
 
+    @jax.jit
+    def predict_gate(self, params: FittedMixture, X: Array) -> Array:
+        return self.gate.predict(params.gate, X)
+
     def predict(self, params: FittedMixture, X: Array) -> Array:
         pooled = jax.vmap(params.loss.pool, (1, 0))(self.predict_members(params, X), self.gate.predict(params.gate, X))
         return pooled * jnp.where(jnp.isfinite(params.log_likelihood).all(), 1, jnp.nan)
@@ -129,13 +133,13 @@ def _clusters(key: Array, data: Data, n_clusters: int) -> Array:
     is_centre = units.reweight(choose(key, units, jnp.minimum(n_clusters, units.count))) > 0
     rows, n_found = true_positions(is_centre, n_clusters)
 
-    def shares_of(centres: Array) -> Array:
+    def shares_of(centres: Array, sharpness: float) -> Array:
         closeness = 2 * matmul(centres, features.T) - jnp.sum(centres**2, 1, keepdims=True)
-        return jnp.maximum(jax.nn.softmax(2 * closeness, 0), _LEAST_SHARE)
+        return jnp.maximum(jax.nn.softmax(sharpness * closeness, 0), _LEAST_SHARE)
 
     def move(_: Array, centres: Array) -> Array:
-        pulls = shares_of(centres) * weights[None]
+        pulls = shares_of(centres, 2) * weights[None]
         return divide(matmul(pulls, features), pulls.sum(1, keepdims=True))
 
     first = take(features, take(rows, jnp.arange(n_clusters) % jnp.maximum(n_found, 1)))
-    return shares_of(lax.fori_loop(0, _CLUSTERING_ROUNDS, move, first))
+    return shares_of(lax.fori_loop(0, _CLUSTERING_ROUNDS, move, first), _STARTING_SHARPNESS)

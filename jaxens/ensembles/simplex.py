@@ -74,7 +74,8 @@ def simplex() -> Learner:
 
     Example:
         >>> X = np.array([[0.0, 4.0, 9.0], [4.0, 0.0, 9.0]])
-        >>> je.fit(jax.random.key(0), je.simplex(), X, np.array([1.0, 3.0])).params.member_weights.round(3)
-        Array([0.75, 0.25, 0.  ], dtype=float32)
+        >>> model = je.fit(jax.random.key(0), je.simplex(), X, np.array([1.0, 3.0]))
+        >>> [round(weight, 3) for weight in model.params.member_weights.tolist()]
+        [0.75, 0.25, 0.0]
     """
     return Simplex()

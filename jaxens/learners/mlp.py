@@ -72,15 +72,16 @@ def mlp(
     l2: Number = 1.0,
     optimizer: OptimizerLike = optax.adam,
     learning_rate: Number | None = None,
-    n_epochs: int = 100,
+    n_epochs: int = 200,
     batch_size: int = 64,
     sampling: str = "uniform",
-    patience: int | None = None,
+    patience: int | None = 20,
     validation_fraction: Number = 0.1,
 ) -> Learner:
     """A fully connected network that starts from the best constant. The other settings are those of `network`.
 
-    It standardises the columns and the targets itself. NaN becomes the column's mean, with an indicator.
+    It standardises the columns and the targets itself. NaN becomes the column's mean, with an indicator. By default it
+    stops early, on a tenth of the rows.
 
     Args:
         hidden: The width of each hidden layer.

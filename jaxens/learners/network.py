@@ -26,6 +26,8 @@ from jaxens.learners.scored import ScoreLearner
 from jaxens.sampling._folds import Folds, hold_out
 from jaxens.sampling._minibatches import draw_epoch
 
+_FEWEST_HELD_OUT = 10
+
 Init = Callable[[Array, Array], PyTree]
 Apply = Callable[[PyTree, Array], Array]
 
@@ -115,7 +117,7 @@ class Descent(ScoreLearner, SteppedLearner):
         if not all(np.isfinite(np.asarray(leaf)).all() for leaf in jax.tree.leaves(params.parameters)):
             raise FloatingPointError(
                 f"the network's loss under {loss} became NaN or infinite. Lower the learning rate, standardise X, and "
-                "check that your own network can take any NaN in it. With patience, there must be rows to hold out."
+                "check that your own network can take any NaN in it."
             )
 
     def predict_scores(self, params: FittedNetwork, X: Array, loss: Loss) -> Array:
@@ -168,7 +170,9 @@ class Descent(ScoreLearner, SteppedLearner):
 def _divided(data: Data, held_out: Folds | None) -> Data:
     if held_out is None:
         return data
-    return data.replace(weights=held_out.train[0], validation=data.replace(weights=held_out.test[0]))
+    is_enough = jnp.count_nonzero(held_out.test) >= _FEWEST_HELD_OUT
+    train, test = (jnp.where(is_enough, weights[0], data.weights) for weights in held_out)
+    return data.replace(weights=train, validation=data.replace(weights=test))
 
 
 class Network(Descent):
@@ -233,7 +237,8 @@ def network(
         sampling: `"uniform"` shuffles. `"importance"` draws row `i` with a probability `p` that follows the size of
             its score's gradient at the start of the epoch, and corrects its step by `1 / (n p)`.
         patience: Stop after this many epochs without a lower validation loss, and keep the best epoch.
-        validation_fraction: The share of rows or groups that `patience` holds out if `fit` gets no `validation`.
+        validation_fraction: The share of rows or groups that `patience` holds out if `fit` gets no `validation`. If
+            that is under 10 rows, it holds out none and follows the training loss.
     """
     if not (callable(init) and callable(apply)):
         raise TypeError(f"init and apply must be functions, got {init!r} and {apply!r}")
