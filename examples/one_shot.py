@@ -17,6 +17,7 @@ from PIL import Image
 import jaxens as je
 
 SIDE, CHANNELS, LENGTH = 24, (1, 32, 48, 64), 64
+LOSS = je.losses.softmax()
 
 
 def read_images(archive, names, side=SIDE):
@@ -54,23 +55,28 @@ def init(key, images):
     return [(kernel, jnp.zeros(kernel.shape[-1])) for kernel in kernels], last / 8
 
 
+def convolve(maps, kernel):
+    """As a matmul of patches. Inside a loop on a CPU, XLA's own convolution has a gradient 12 times slower."""
+    side, padded = maps.shape[1], jnp.pad(maps, [(0, 0), (1, 1), (1, 1), (0, 0)])
+    patches = [padded[:, row : row + side, column : column + side] for row in range(3) for column in range(3)]
+    return jnp.concatenate(patches, 3) @ kernel.reshape(-1, kernel.shape[-1])
+
+
 def apply(parameters, images):
     """Three rounds of convolution and pooling, and a projection."""
     layers, projection = parameters
     maps = images[..., None]
     for kernel, bias in layers:
-        maps = jax.lax.conv_general_dilated(maps, kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
-        n, side, _, channels = maps.shape
-        maps = jax.nn.relu(maps.reshape(n, side // 2, 2, side // 2, 2, channels).max((2, 4)) + bias[None, None, None])
+        half = maps.shape[1] // 2
+        pooled = convolve(maps, kernel).reshape(len(maps), half, 2, half, 2, -1).max((2, 4))
+        maps = jax.nn.relu(pooled + bias[None, None, None])
     return maps.reshape(len(maps), -1) @ projection
 
-
-LOSS = je.losses.softmax()
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="the folder with the two archives")
-    parser.add_argument("--episodes", type=int, default=2000)
+    parser.add_argument("--episodes", type=int, default=3000)
     args = parser.parse_args()
     start = time.perf_counter()
     learner = je.neighbors(embed=(init, apply), n_episodes=args.episodes, n_ways=32, n_shots=3)

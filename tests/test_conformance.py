@@ -58,7 +58,7 @@ CASES = {
     "greedy": (lambda rate: je.stacking([ridge, FIRST_COLUMN], meta=je.greedy(), refit=False), losses.huber(0.5)),
     "inverse-error": (
         lambda rate: je.stacking(
-            [ridge, FIRST_COLUMN], meta=je.inverse_error(power=rate), folds=holdout(fraction=rate)
+            [ridge, FIRST_COLUMN], meta=je.inverse_error(power=rate), folds=holdout(fraction=rate / 2)
         ),
         losses.squared_error(),
     ),

@@ -68,8 +68,12 @@ def fit_glm(
     def invert(hessian_times: Callable[[Array], Array], values: Array) -> Array:
         curvature = objective.expand(program.scores(params), width).curvature
         precondition = _preconditioner(*lax.stop_gradient((design, curvature, penalty + damping)))
-        tolerance = jnp.finfo(design.dtype).eps ** 0.7
-        return jax.scipy.sparse.linalg.cg(hessian_times, values, M=precondition, tol=tolerance, maxiter=200)[0]
+
+        def solve(times: Callable[[Array], Array], values: Array) -> Array:
+            tolerance = jnp.finfo(design.dtype).eps ** 0.7
+            return jax.scipy.sparse.linalg.cg(times, values, M=precondition, tol=tolerance, maxiter=200)[0]
+
+        return lax.custom_linear_solve(hessian_times, values, solve, symmetric=True)
 
     params = newton.with_derivative(params, lambda params: program.gradient(params, width), invert)
     return Glm(params[1:], params[0] * intercept, gave_up, loss)

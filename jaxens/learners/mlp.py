@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array
 
 from jaxens.core import settings
@@ -20,7 +19,7 @@ from jaxens.core.scaling import Gaps, Scaler
 from jaxens.core.settings import Number
 from jaxens.core.sums import total
 from jaxens.learners.network import Descent, descent_settings
-from jaxens.learners.optimizer import Optimizer, OptimizerLike
+from jaxens.learners.optimizer import Optimizer, OptimizerLike, adam
 
 Layers = list[tuple[Array, Array]]
 
@@ -70,7 +69,7 @@ def mlp(
     hidden: Sequence[int] = (64, 64),
     activation: Callable[[Array], Array] = jax.nn.relu,
     l2: Number = 1.0,
-    optimizer: OptimizerLike = optax.adam,
+    optimizer: OptimizerLike = adam,
     learning_rate: Number | None = None,
     n_epochs: int = 200,
     batch_size: int = 64,

@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array, lax
 
 from jaxens.core import settings
@@ -22,7 +21,7 @@ from jaxens.core.settings import Number
 from jaxens.core.sums import weighted_mean_or_zero
 from jaxens.learners.embedding import Embedding, Episodes, as_vectors
 from jaxens.learners.network import Apply, Init, initial_parameters
-from jaxens.learners.optimizer import Optimizer, OptimizerLike
+from jaxens.learners.optimizer import Optimizer, OptimizerLike, adam
 
 _BLOCK_OF_POINTS = 2**12
 # A matmul is far faster on long vectors, but loses the digits of small distances, so it only makes a short list.
@@ -167,7 +166,7 @@ def neighbors(
     n_neighbors: int = 5,
     weighting: str = "uniform",
     embed: tuple[Init, Apply] | Callable[[Array], Array] | None = None,
-    optimizer: OptimizerLike = optax.adam,
+    optimizer: OptimizerLike = adam,
     learning_rate: Number | None = None,
     n_episodes: int = 1000,
     n_ways: int = 32,

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array, lax
 
 from jaxens.core import settings
@@ -21,7 +20,7 @@ from jaxens.core.loss import Loss
 from jaxens.core.pytree import PyTree, Struct, static
 from jaxens.core.settings import Number
 from jaxens.core.sums import total, weighted
-from jaxens.learners.optimizer import Optimizer, OptimizerLike
+from jaxens.learners.optimizer import Optimizer, OptimizerLike, adam
 from jaxens.learners.scored import ScoreLearner
 from jaxens.sampling._folds import Folds, hold_out
 from jaxens.sampling._minibatches import draw_epoch
@@ -216,7 +215,7 @@ def network(
     init: Init,
     apply: Apply,
     *,
-    optimizer: OptimizerLike = optax.adam,
+    optimizer: OptimizerLike = adam,
     learning_rate: Number | None = None,
     n_epochs: int = 100,
     batch_size: int = 64,

@@ -16,6 +16,11 @@ OptimizerLike = optax.GradientTransformation | Callable[[Array], optax.GradientT
 _DEFAULT_RATE = 0.003
 
 
+def adam(learning_rate: Array) -> optax.GradientTransformation:
+    """Without `eps_root`, a parameter whose gradient is 0 makes the derivative of the whole fit NaN."""
+    return optax.adam(learning_rate, eps_root=1e-16)
+
+
 class Optimizer(Struct):
     """A finished optimiser, or the factory of one with a rate that falls along a cosine from `learning_rate` to 0."""
 
