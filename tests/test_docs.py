@@ -1,14 +1,15 @@
-"""The documentation's code, the demo and the benchmarks run."""
+"""The documentation's code, the examples and the benchmarks run."""
 
-import os
 import re
-import subprocess
+import runpy
 import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 
 ROOT = Path(__file__).parent.parent
 PAGES = [
@@ -16,37 +17,83 @@ PAGES = [
 ]
 
 
-def run(script, *arguments):
-    command = [sys.executable, ROOT / script, *arguments]
-    result = subprocess.run(
-        command, capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"}, check=False
-    )
-    assert result.returncode == 0, result.stderr
-    return result.stdout
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """Run a script as the main program, and give what it printed."""
+
+    def run(script, *arguments):
+        monkeypatch.syspath_prepend((ROOT / script).parent)
+        monkeypatch.setattr(sys, "argv", [script, *map(str, arguments)])
+        runpy.run_path(str(ROOT / script), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def numbers(pattern, text):
+    return [float(found) for found in re.findall(pattern, text, re.MULTILINE)]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_code_runs(page):
-    names = {}
+    names = {"__name__": __name__}
     for block in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
         exec(compile(block, page.name, "exec"), names)
     assert "je" in names
 
 
-def test_the_demos_models_beat_the_mean(tmp_path):
+def test_the_demos_models_beat_the_mean(run, tmp_path):
     table = run("examples/quickstart.py", tmp_path / "curves.png")
-    mean, *models = (float(error) for error in re.findall(r"^\D+ (\d+\.\d)", table, re.MULTILINE))
+    mean, *models = numbers(r"^\D+ (\d+\.\d)", table)
     assert len(models) == 3
     assert max(models) < 0.9 * mean
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_the_accuracy_benchmark_reads_a_table_with_text_and_gaps(tmp_path):
+def test_the_custom_loss_example_stocks_the_right_quantile(run):
+    report = run("examples/custom_loss.py")
+    constant, *others = numbers(r"cost (\S+),", report)
+    np.testing.assert_allclose(numbers(r"met (\d+)%", report), [80] * 3, atol=3)
+    assert max(others) < 0.85 * constant
+
+
+def test_the_stack_example_is_as_good_as_its_best_member(run):
+    *members, stack = numbers(r"(\d+\.\d)$", run("examples/stack.py"))
+    assert len(members) == 3
+    assert stack < 1.02 * min(members)
+
+
+@pytest.mark.parametrize("script", ["adaboost_rounds", "oblique_boundary"])
+def test_a_pictured_example_ends_with_far_fewer_mistakes(run, tmp_path, script):
+    errors = numbers(r"(\S+)% wrong", run(f"examples/{script}.py", tmp_path / "picture.png"))
+    assert errors[-1] < errors[0] / 3
+    assert (tmp_path / "picture.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_one_shot_example_runs_on_made_up_characters(run, tmp_path):
+    rng = np.random.default_rng(0)
+    shapes = np.kron(rng.random((6, 7, 7)) < 0.5, np.ones((15, 15), bool))
+
+    def draw(archive, name, character):
+        with archive.open(name, "w") as file:
+            Image.fromarray(shapes[character] ^ (rng.random((105, 105)) < 0.1)).save(file, "png")
+
+    with zipfile.ZipFile(tmp_path / "images_background_small1.zip", "w") as archive:
+        for number in range(6):
+            draw(archive, f"alphabet/character{number % 3}/{number}.png", number % 3)
+    with zipfile.ZipFile(tmp_path / "all_runs.zip", "w") as archive:
+        archive.writestr("run/class_labels.txt", "".join(f"run/item{c}.png run/class{c}.png\n" for c in (4, 5, 3)))
+        for number in range(6):
+            draw(archive, f"run/{'item' if number < 3 else 'class'}{3 + number % 3}.png", 3 + number % 3)
+    assert numbers(r"(\S+)%", run("examples/one_shot.py", "--data", tmp_path, "--episodes", 2)) == [100] * 3
+
+
+def test_the_accuracy_benchmark_reads_a_table_with_text_and_gaps(run, tmp_path):
     rng = np.random.default_rng(0)
     frame = pd.DataFrame({"carat": rng.random(200).round(1), "cut": rng.choice(["fair", "good", None], 200)})
     frame.assign(target=frame.carat + (frame.cut == "good") + rng.normal(0, 0.3, 200)).to_csv(
         tmp_path / "diamonds.csv.gz", index=False
     )
     report = run("benchmarks/accuracy.py", "--data", tmp_path, "--sets", "diamonds", "--seeds", "1")
-    ratios = [float(ratio) for ratio in re.findall(r"^\| mean .* (\S+) \|$", report, re.MULTILINE)]
+    ratios = numbers(r"^\| mean .* (\S+) \|$", report)
     np.testing.assert_allclose(ratios, [1, 1], atol=0.15)
