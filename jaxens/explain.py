@@ -101,7 +101,7 @@ def bias_variance_diversity(
     if not isinstance(models, list | tuple) or len(models) < 2:
         raise TypeError("models must be a list of at least two fits of one learner")
     first = checked_model(models[0])
-    if any(jax.tree.structure(checked_model(each).learner) != jax.tree.structure(first.learner) for each in models):
+    if len({jax.tree.structure(checked_model(each).learner) for each in models}) > 1:
         raise ValueError("models must all be fits of one learner")
     if any(each._schema.classes != first._schema.classes or type(each.loss) is not type(first.loss) for each in models):
         raise ValueError("models must all have one loss and one set of classes")

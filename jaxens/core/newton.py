@@ -11,9 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxens.core.arrays import divide
+from jaxens.core.arrays import divide, matmul
 from jaxens.core.data import Data
 from jaxens.core.loss import Loss
+from jaxens.core.pytree import PyTree
 from jaxens.core.scaling import score_units
 from jaxens.core.sums import total, weighted
 
@@ -201,7 +202,7 @@ def _step_length(program: Program, params: Array, step: Array, width: Array, slo
     height, objective = program.height(params), program.objective
     ceiling = height + 1e-5 * jnp.abs(height) + 2 * width * objective.size
 
-    def probe(bracket: tuple[Array, ...]) -> tuple[Array, ...]:
+    def probe(bracket: PyTree) -> PyTree:
         low, high, length, n_probes, _ = bracket
         point = params + length * step
         steepness = jnp.sum(program.gradient(point, width) * step) / -slope
@@ -212,7 +213,7 @@ def _step_length(program: Program, params: Array, step: Array, width: Array, slo
         between = jnp.where(low > 0, (low + high) / 2, high / 4)
         return low, high, jnp.where(high == jnp.inf, jnp.minimum(2 * low, longest), between), n_probes + 1, is_found
 
-    def is_open(bracket: tuple[Array, ...]) -> Array:
+    def is_open(bracket: PyTree) -> Array:
         low, high, _, n_probes, is_found = bracket
         return ~is_found & (n_probes < _MAX_PROBES) & (low < 0.999 * high) & (slope < 0)
 
@@ -220,6 +221,12 @@ def _step_length(program: Program, params: Array, step: Array, width: Array, slo
     return lax.while_loop(is_open, probe, (0 * one, jnp.inf * one, one, jnp.int32(0), jnp.array(False)))[0]
 
 
-def with_derivative(root: Array, condition: Callable[[Array], Array], invert: Callable[..., Array]) -> Array:
+def _invert_densely(linear_map: Callable[[Array], Array], values: Array) -> Array:
+    return matmul(jnp.linalg.pinv(jax.jacobian(linear_map)(jnp.zeros(len(values)))), values)
+
+
+def with_derivative(
+    root: Array, condition: Callable[[Array], Array], invert: Callable[..., Array] = _invert_densely
+) -> Array:
     """`root`, with the derivative that keeps `condition(root)` at 0. `invert(linear_map, values)` undoes a map."""
     return lax.custom_root(condition, lax.stop_gradient(root), lambda _, root: root, invert)

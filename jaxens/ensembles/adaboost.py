@@ -68,21 +68,10 @@ class Adaboost(Wrapper, SteppedLearner):
     n_rounds: int = static()
     learning_rate: Array | float = 1.0
 
-    @property
-    def honours_offset(self) -> bool:
-        return False
-
-    @property
-    def honours_curvature(self) -> bool:
-        return True
-
-    @property
-    def refits_leaves(self) -> bool:
-        return False
-
-    @property
-    def may_stop_early(self) -> bool:
-        return True
+    honours_offset = False
+    honours_curvature = True
+    refits_leaves = False
+    may_stop_early = True
 
     def count_steps(self, data: Data) -> int:
         return self.n_rounds
@@ -115,13 +104,14 @@ class Adaboost(Wrapper, SteppedLearner):
         return _State(state.key, log_factors, index + 1, stop), (member, error, jnp.where(is_sound, alpha, jnp.nan))
 
     def finish(self, state: _State, pieces: PyTree, data: Data, loss: Loss) -> FittedVotes:
-        return FittedVotes(pieces[0], *self._settle(state, *pieces[1:], data, loss), loss)
+        errors, alphas, prior = self._settle(state, *pieces[1:], data, loss)
+        return FittedVotes(pieces[0], errors, alphas, state.rounds_run, state.stop, prior, loss)
 
     @jax.jit
     def _settle(self, state: _State, errors: Array, alphas: Array, data: Data, loss: Loss) -> tuple[Array, ...]:
         errors = jnp.where(jnp.arange(self.n_rounds) < state.rounds_run, pad_rows(errors, self.n_rounds), jnp.nan)
         prior = loss.inverse_link(data.best_constant(loss))
-        return errors, pad_rows(alphas, self.n_rounds), state.rounds_run, state.stop, prior
+        return errors, pad_rows(alphas, self.n_rounds), prior
 
     def review(self, params: FittedVotes, data: Data, loss: Loss) -> None:
         if (np.asarray(params.stop) == _FAILED).any():

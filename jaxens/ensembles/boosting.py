@@ -87,17 +87,9 @@ class Boosting(Wrapper, SteppedLearner):
     patience: int | None = static(default=None)
     validation_fraction: Array | None = None
 
-    @property
-    def honours_offset(self) -> bool:
-        return True
-
-    @property
-    def honours_curvature(self) -> bool:
-        return True
-
-    @property
-    def refits_leaves(self) -> bool:
-        return False
+    honours_offset = True
+    honours_curvature = True
+    refits_leaves = False
 
     def count_steps(self, data: Data) -> int:
         return self.n_rounds

@@ -1,14 +1,12 @@
 """Correcting one learner's predictions, by what they turned out to mean on held-out rows."""
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxens.core import newton, settings
-from jaxens.core.arrays import divide, matmul, running_count, take
+from jaxens.core.arrays import divide, running_count, take
 from jaxens.core.data import Data
 from jaxens.core.learner import Learner, checked_learner
 from jaxens.core.loss import ClassificationLoss, Loss
@@ -63,14 +61,11 @@ class Affine(MemberLearner):
             step = jax.scipy.sparse.linalg.cg(hessian_times, -gradient, maxiter=50)[0]
             return jnp.where(jnp.sum(step * gradient) < 0, step, -gradient / objective.size)
 
-        def invert(linear_map: Callable[[Array], Array], values: Array) -> Array:
-            return matmul(jnp.linalg.pinv(jax.jacobian(linear_map)(jnp.zeros(len(values)))), values)
-
         # One row's pull towards no change keeps the slope finite when the held-out classes are separable.
         penalty = jnp.full(n_slopes + loss.n_scores, objective.size / loss.n_scores / jnp.maximum(n_rows, 1))
         program = newton.Program(objective, scores, penalty)
         params, width, _ = newton.solve(program, jnp.zeros_like(penalty), newton_step, finest=1e-4)
-        slope, level = line(newton.with_derivative(params, lambda params: program.gradient(params, width), invert))
+        slope, level = line(newton.with_derivative(params, lambda params: program.gradient(params, width)))
         return fitted.replace(slope=slope, level=level)
 
     def review(self, params: FittedAffine, data: Data, loss: Loss) -> None:
@@ -92,16 +87,16 @@ class FittedIsotonic(Struct):
 
 
 class Isotonic(MemberLearner):
-    @property
-    def honours_offset(self) -> bool:
-        return False
+    honours_offset = False
 
     def fit(self, key: Array, prepared: None, data: Data, loss: Loss) -> FittedIsotonic:
         if loss.statistic(jax.tree.map(lambda leaf: leaf[0], data.y)) is None:
             raise ValueError(f'method="isotonic" needs a loss whose predictions are means or probabilities, not {loss}')
-        old, targets = (each.reshape(len(data.X), -1).T for each in (data.X, jax.vmap(loss.statistic)(data.y)))
+        old, targets = (
+            jnp.asarray(each).reshape(len(data.X), -1).T for each in (data.X, jax.vmap(loss.statistic)(data.y))
+        )
         weights = data.weights_with_curvature()
-        knots, values = lax.map(lambda pair: _pool_violators(*pair, weights), (old, targets))
+        knots, values = lax.map(lambda pair: _pool_violators(pair[0], pair[1], weights), (old, targets))
         return FittedIsotonic(knots, jnp.where(jnp.isfinite(knots).all(), values, jnp.nan), loss)
 
     def review(self, params: FittedIsotonic, data: Data, loss: Loss) -> None:

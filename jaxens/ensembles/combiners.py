@@ -28,17 +28,9 @@ class FittedBlend(Struct):
 class MemberLearner(Learner):
     """A learner whose features are members' predictions."""
 
-    @property
-    def combines_members(self) -> bool:
-        return True
-
-    @property
-    def honours_offset(self) -> bool:
-        return True
-
-    @property
-    def honours_curvature(self) -> bool:
-        return True
+    combines_members = True
+    honours_offset = True
+    honours_curvature = True
 
 
 class Combiner(MemberLearner):

@@ -36,9 +36,7 @@ class Committee(Learner):
     def honours_offset(self) -> bool:
         return all(learner.honours_offset for learner in self.learners)
 
-    @property
-    def honours_curvature(self) -> bool:
-        return True
+    honours_curvature = True
 
     @property
     def allows_shifts(self) -> bool:

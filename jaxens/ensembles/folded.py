@@ -62,9 +62,7 @@ class Folded(Committee, SteppedLearner):
     def conclude(self, key: Array, fits: FoldFits, held_out: Data, data: Data, loss: Loss) -> PyTree:
         """The parameters. `held_out` has the members' predictions as `X`, and `data` the features of the same rows."""
 
-    @property
-    def steps_are_independent(self) -> bool:
-        return True
+    steps_are_independent = True
 
     def count_steps(self, data: Data) -> int:
         scheme = self._scheme(data, None)

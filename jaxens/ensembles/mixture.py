@@ -53,9 +53,7 @@ class MixtureOfExperts(Committee, SteppedLearner):
     def select_columns(self, prepared: list[PyTree], columns: Array, narrowed: Data) -> list[PyTree]:
         return prepare(self, narrowed)
 
-    @property
-    def steps_are_independent(self) -> bool:
-        return True
+    steps_are_independent = True
 
     def count_steps(self, data: Data) -> int:
         return self.n_starts

@@ -42,9 +42,7 @@ class Replicate(Wrapper, SteppedLearner):
     def count_steps(self, data: Data) -> int:
         return self.n_members
 
-    @property
-    def steps_are_independent(self) -> bool:
-        return True
+    steps_are_independent = True
 
     def init(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> Array:
         ballots.check_loss(self.combine, loss)

@@ -1,7 +1,5 @@
 """The weights, not negative and adding up to 1, whose blend has the least loss."""
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -11,6 +9,7 @@ from jaxens.core.arrays import divide, matmul
 from jaxens.core.data import Data
 from jaxens.core.learner import Learner
 from jaxens.core.loss import Loss
+from jaxens.core.pytree import PyTree
 from jaxens.ensembles.combiners import Combiner, blend
 
 # Pooling ignores a member of weight 0, and would hide its gradient.
@@ -41,17 +40,14 @@ class Simplex(Combiner):
             gradient = jnp.where(is_used, program.gradient(weights, width) / objective.size, 0)
             return jnp.where(is_used, gradient - gradient.sum() / is_used.sum() + weights.sum() - 1, weights)
 
-        def invert(linear_map: Callable[[Array], Array], values: Array) -> Array:
-            return matmul(jnp.linalg.pinv(jax.jacobian(linear_map)(jnp.zeros(len(values)))), values)
-
-        return newton.with_derivative(jnp.maximum(weights, 0), condition, invert)
+        return newton.with_derivative(jnp.maximum(weights, 0), condition)
 
 
 def _best_on_simplex(start: Array, gradient: Array, hessian: Array) -> Array:
     """Minimise a quadratic by moving weight between the pair of members that gains most, again and again."""
     bend = jnp.maximum(jnp.diag(hessian)[:, None] + jnp.diag(hessian)[None] - 2 * hessian, 0)
 
-    def move(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def move(state: PyTree) -> PyTree:
         count, weights, gradient, _ = state
         taker = gradient.argmin()
         gaps = gradient - gradient[taker]
@@ -61,7 +57,7 @@ def _best_on_simplex(start: Array, gradient: Array, hessian: Array) -> Array:
         weights = weights.at[giver].add(-amount).at[taker].add(amount)
         return count + 1, weights, gradient + amount * (hessian[taker] - hessian[giver]), amount
 
-    def is_moving(state: tuple[Array, ...]) -> Array:
+    def is_moving(state: PyTree) -> Array:
         return (state[0] < 100 * len(start)) & (state[3] > jnp.finfo(start.dtype).eps / 16)
 
     return lax.while_loop(is_moving, move, (jnp.int32(0), start, gradient, jnp.ones((), start.dtype)))[1]

@@ -24,9 +24,7 @@ class Standardize(View):
     def select_columns(self, prepared: tuple[()], columns: Array, narrowed: Data) -> tuple[()]:
         return ()
 
-    @property
-    def combines_members(self) -> bool:
-        return False
+    combines_members = False
 
     def view(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> tuple[PyTree, Data]:
         data = data.map_features(Scaler.fit(data.X, data.weights).standardized)

@@ -69,7 +69,7 @@ class Episodes(Struct):
                 log_shares = jax.nn.log_softmax(jnp.where(is_other, closeness, -1e30))
                 return total(weighted(mistakes(log_shares, is_other, rows), own_weights))
 
-            parameters, state, value = self.optimizer.descend(episode_loss, *carry, index / self.n_episodes)
+            parameters, state, value = self.optimizer.descend(episode_loss, carry[0], carry[1], index / self.n_episodes)
             return (parameters, state), value
 
         def run_if_due(carry: PyTree, index: Array) -> tuple[PyTree, Array]:

@@ -14,21 +14,10 @@ from jaxens.core.loss import Loss, best_constants
 class LeafLearner(Learner):
     """A learner whose predictions come from `fit_leaves`."""
 
-    @property
-    def honours_offset(self) -> bool:
-        return True
-
-    @property
-    def honours_curvature(self) -> bool:
-        return True
-
-    @property
-    def refits_leaves(self) -> bool:
-        return True
-
-    @property
-    def allows_shifts(self) -> bool:
-        return True
+    honours_offset = True
+    honours_curvature = True
+    refits_leaves = True
+    allows_shifts = True
 
 
 def check_leaf_values(values: Array, loss: Loss) -> None:

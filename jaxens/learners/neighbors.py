@@ -55,13 +55,8 @@ class Neighbors(SteppedLearner):
     embed: Callable[[Array], Array] | None = None
     episodes: Episodes | None = None
 
-    @property
-    def honours_offset(self) -> bool:
-        return True
-
-    @property
-    def honours_curvature(self) -> bool:
-        return True
+    honours_offset = True
+    honours_curvature = True
 
     @property
     def allows_shifts(self) -> bool:

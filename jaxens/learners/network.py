@@ -145,7 +145,9 @@ class Descent(ScoreLearner, SteppedLearner):
                 return self.penalized(batch_loss(parameters), parameters, state.fixed)
 
             progress = (index + number / jnp.maximum(epoch.n_batches, 1)) / self.n_epochs
-            return self.optimizer.descend(objective, *carry, progress.astype(float))[:2], batch_loss(carry[0])
+            return self.optimizer.descend(objective, carry[0], carry[1], progress.astype(float))[:2], batch_loss(
+                carry[0]
+            )
 
         def descend_if_any(carry: PyTree, number: Array) -> tuple[PyTree, Array]:
             return lax.cond(number < epoch.n_batches, descend, lambda carry, _: (carry, jnp.zeros(())), carry, number)
@@ -178,9 +180,7 @@ class Network(Descent):
     init_fn: Any = static(default=None)
     apply_fn: Any = static(default=None)
 
-    @property
-    def allows_shifts(self) -> bool:
-        return False
+    allows_shifts = False
 
     def build(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> tuple[PyTree, None]:
         return initial_parameters(self.init_fn, key, data), None

@@ -1,7 +1,7 @@
 """The optax optimiser of a learner that descends by minibatches."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from jaxens.core import settings
 from jaxens.core.pytree import PyTree, Struct, describe, static
 from jaxens.core.settings import Number
 
-OptimizerLike = optax.GradientTransformation | Callable[[Array], optax.GradientTransformation]
+OptimizerLike: TypeAlias = optax.GradientTransformation | Callable[[Array], optax.GradientTransformation]
 _DEFAULT_RATE = 0.003
 
 

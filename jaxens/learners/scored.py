@@ -26,13 +26,8 @@ class ScoreLearner(Learner):
     def select_columns(self, prepared: Gaps, columns: Array, narrowed: Data) -> Gaps:
         return prepared
 
-    @property
-    def honours_offset(self) -> bool:
-        return True
-
-    @property
-    def honours_curvature(self) -> bool:
-        return True
+    honours_offset = True
+    honours_curvature = True
 
     @property
     def allows_shifts(self) -> bool:

@@ -174,7 +174,7 @@ def _solve(times: Callable[[Array], Array], wanted: Array) -> Array:
     def is_open(residual: Array) -> Array:
         return dot(residual, residual) > 1e-6 * dot(wanted, wanted)
 
-    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def step(state: PyTree) -> PyTree:
         count, solution, residual, direction = state
         image = times(direction)
         length = jnp.where(is_open(residual), divide(dot(residual, residual), dot(direction, image)), 0)
