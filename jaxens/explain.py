@@ -103,7 +103,7 @@ def bias_variance_diversity(
     first = checked_model(models[0])
     if len({jax.tree.structure(checked_model(each).learner) for each in models}) > 1:
         raise ValueError("models must all be fits of one learner")
-    if any(each._schema.classes != first._schema.classes or type(each.loss) is not type(first.loss) for each in models):
+    if len({jax.tree.structure((each.loss, each._schema.classes)) for each in models}) > 1:
         raise ValueError("models must all have one loss and one set of classes")
     loss, (data, valid) = first.loss, first._schema.data(first.loss, X, y, weights, offset)
 

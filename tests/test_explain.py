@@ -58,3 +58,13 @@ def test_a_single_learner_has_no_diversity_wherever_its_targets_lie():
     models = [fit(je.constant(), X, 1e9 + y.astype(float)) for X, y in sets]
     found, means = je.explain.bias_variance_diversity(models, X, 1e9 + y.astype(float)), [y.mean() for _, y in sets]
     np.testing.assert_allclose(found[1:], [np.mean((y - np.mean(means)) ** 2), np.var(means), 0], atol=1e-5)
+
+
+def test_the_decomposition_of_log_loss():
+    X, y = classification(seed=99)
+    models = [fit(je.linear(), *classification(30, seed=seed), loss=je.losses.logistic()) for seed in range(3)]
+    chances = np.array([np.where(y, model(X), 1 - model(X)) for model in models])
+    loss, bias = -np.log(chances).mean(), -np.log(chances.mean(0)).mean()
+    np.testing.assert_allclose(
+        je.explain.bias_variance_diversity(models, X, y), [loss, bias, loss - bias, 0], atol=1e-5
+    )

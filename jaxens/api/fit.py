@@ -62,6 +62,7 @@ def fit(
     if offset is not None and not learner.honours_offset:
         raise ValueError(f"{learner} cannot honour an offset")
     schema, loss = infer_schema(learner, loss, X, y, weights)
+    _check_frozen_models(learner, schema)
     data, valid = schema.data(loss, X, y, weights, offset)
     held_out, held_out_valid = _validation_data(schema, loss, validation, offset is not None)
     row_weights = columns.weights("weights", weights, len(data.X))[0]
@@ -90,6 +91,18 @@ def _checked_key(key: Any) -> Array:
             f"key must be one random key, such as jax.random.key(0), got {type(key).__name__} {shape or ''}"
         )
     return key
+
+
+def _check_frozen_models(learner: Learner, schema: Schema) -> None:
+    """Inside a fit a model gets bare arrays, so it cannot match columns or classes by name."""
+    for model in jax.tree.leaves(learner, is_leaf=lambda node: isinstance(node, Model)):
+        if isinstance(model, Model):
+            theirs, ours = (
+                (each.feature_names, getattr(each.classes, "labels", None)) for each in (model._schema, schema)
+            )
+            for what, own, wanted in zip(("columns", "classes"), theirs, ours, strict=True):
+                if own and wanted and own != wanted:
+                    raise ValueError(f"a frozen model has the {what} {list(own)}, but this fit has {list(wanted)}")
 
 
 @jax.jit

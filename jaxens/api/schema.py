@@ -92,10 +92,10 @@ def infer_schema(
         X_shift = feature_shift(features, sampled, learner.allows_shifts)
     if loss.translation_invariant:
         y_shift = Shift.to(np.zeros(y.shape[1:]))
-        if isinstance(y, np.ndarray) and learner.allows_shifts:
+        if isinstance(y, np.ndarray):
             numbers = columns.as_numbers("y", y)
             usable = sampled & columns.is_finite(numbers).reshape(n, -1).all(1)
-            y_shift = target_shift(numbers, usable) if usable.any() else y_shift
+            y_shift = target_shift(numbers, usable, learner.allows_shifts) if usable.any() else y_shift
     return Schema(X_shift, y_shift, classes, tuple(X.columns) if hasattr(X, "columns") else None), loss
 
 

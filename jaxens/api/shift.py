@@ -66,11 +66,19 @@ def feature_shift(X: np.ndarray, counted: np.ndarray, allowed: bool) -> Shift:
     return Shift.to(origin)
 
 
-def target_shift(y: np.ndarray, counted: np.ndarray) -> Shift:
+def target_shift(y: np.ndarray, counted: np.ndarray, allowed: bool) -> Shift:
     """Shift the targets whose spread is tiny beside their size."""
     values = y[counted].astype(float)
     centre = np.median(values, 0)
-    return Shift.to(np.where(np.abs(centre) > _FAR_FROM_ZERO * np.abs(values - centre).mean(0), centre, 0))
+    origin = np.where(np.abs(centre) > _FAR_FROM_ZERO * np.abs(values - centre).mean(0), centre, 0)
+    if not allowed and origin.any():
+        distinct = _finite_distinct(values)
+        if _count_rounded(distinct) <= min(len(distinct) / 2, 1000):
+            warnings.warn(
+                f"{jnp.result_type(float)} merges most of the distinct values in y. Centre it, or set jax_enable_x64.",
+                stacklevel=4,
+            )
+    return Shift.to(origin * allowed)
 
 
 def _two_floats(values: np.ndarray) -> tuple[Any, Any]:

@@ -14,6 +14,10 @@ def take(table: Array, index: Array) -> Array:
     return jnp.asarray(table).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
+def take_cells(table: Array, row: Array, column: Array) -> Array:
+    return table.at[row, column].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
 def take_rows(tree: PyTree, index: Array) -> PyTree:
     return jax.tree.map(lambda leaf: take(leaf, index), tree)
 

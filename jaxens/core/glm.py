@@ -37,17 +37,21 @@ class Glm(Struct):
 
 
 def fit_glm(
-    features: Array, data: Data, loss: Loss, l2: Array | None, *, intercept: bool = True, finest: float = 1e-6
+    features: Array,
+    data: Data,
+    loss: Loss,
+    penalties: Array,
+    *,
+    in_rows: bool,
+    intercept: bool = True,
+    finest: float = 1e-6,
 ) -> Glm:
-    """Minimise the loss plus a penalty of `l2` (features,) on each slope, or by default of one typical row."""
+    """Minimise the loss plus a penalty on each feature's slope: as `linear`'s `l2`, or `in_rows` of typical pull."""
     start = data.best_constant(loss)
     objective = newton.Objective.of(loss, data, start)
-    if l2 is None:
-        penalty = jnp.broadcast_to(objective.stiffness, (features.shape[1], loss.n_scores))
-    else:
-        # Squared error is twice a log-likelihood, and a separable loss is the mean over its scores.
-        factor = (2 if loss.quadratic else 1) / (loss.n_scores if loss.separable else 1)
-        penalty = jnp.broadcast_to(factor * l2[:, None], (features.shape[1], loss.n_scores))
+    # Squared error is twice a log-likelihood, and a separable loss is the mean over its scores.
+    factor = jnp.full(loss.n_scores, (2 if loss.quadratic else 1) / (loss.n_scores if loss.separable else 1), float)
+    penalty = penalties[:, None] * (objective.stiffness if in_rows else factor)[None]
     design = jnp.pad(features, [(0, 0), (1, 0)], constant_values=float(intercept))
     penalty = jnp.pad(penalty, [(1, 0), (0, 0)]) / jnp.where(data.weights.any(), total(data.weights), 1)
     program = newton.Program(objective, lambda params: matmul(design, params), penalty)

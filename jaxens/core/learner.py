@@ -1,11 +1,13 @@
 """The learner protocol."""
 
 import abc
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxens.core.blocks import map_in_blocks
@@ -155,6 +157,16 @@ def handed_to(learner: Learner, data: Data) -> Data:
         return data
     validation = data.validation and handed_to(learner, data.validation)
     return data.replace(weights=data.weights * data.curvature, curvature=None, validation=validation)
+
+
+def warn_if_light(weights: Array, what: object) -> None:
+    """For a penalty or a prior that counts as a row, and so outweighs rows that add up to about one."""
+    if weights.sum() < 2 <= np.count_nonzero(weights) / 2:
+        warnings.warn(
+            f"the weights add up to {weights.sum():.3g}, so {what} is mostly its prior. Weights count as rows: scale "
+            "them to a mean of 1.",
+            stacklevel=4,
+        )
 
 
 def checked_learner(learner: Any, name: str = "learner") -> Learner:

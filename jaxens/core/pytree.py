@@ -1,8 +1,9 @@
 """The immutable pytree base of learners, losses, data and fitted parameters."""
 
 import dataclasses
+import inspect
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Self, dataclass_transform
 
 import jax
@@ -91,6 +92,14 @@ def describe(value: Any) -> str:
         numbers = ", ".join(map(describe, np.ravel(value).tolist()))
         return f"[{numbers}]" if value.ndim else numbers
     return getattr(value, "__name__", None) or repr(value)
+
+
+def spell(factory: Callable[..., Any], *arguments: Any, **settings: Any) -> str:
+    """A call to `factory` as text, without the settings that are at their defaults."""
+    defaults = {name: describe(each.default) for name, each in inspect.signature(factory).parameters.items()}
+    texts = {name: describe(value) for name, value in settings.items()}
+    shown = [f"{name}={text}" for name, text in texts.items() if text != defaults[name]]
+    return f"{factory.__name__}({', '.join([*map(describe, arguments), *shown])})"
 
 
 def _arguments(struct: Struct) -> str:

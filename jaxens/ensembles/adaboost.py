@@ -25,6 +25,7 @@ STOP_REASONS = ("all rounds ran", "a member was perfect", "a member was no bette
 _RUNNING, _PERFECT, _CHANCE, _FAILED = range(4)
 _LEAST_ERROR = 1e-10
 _LEAST_WEIGHT = 1e-25
+_MOST_UNLUCKY_DRAWS = 10
 
 
 class FittedVotes(Struct):
@@ -60,6 +61,7 @@ class _State(NamedTuple):
 
     key: Array
     log_factors: Array
+    misses_in_a_row: Array
     rounds_run: Array
     stop: Array
 
@@ -80,7 +82,7 @@ class Adaboost(Wrapper, SteppedLearner):
         return (state.stop != _RUNNING) | (state.rounds_run >= self.n_rounds)
 
     def init(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> _State:
-        return _State(key, jnp.zeros_like(data.weights), jnp.int32(0), jnp.int32(_RUNNING))
+        return _State(key, jnp.zeros_like(data.weights), jnp.int32(0), jnp.int32(0), jnp.int32(_RUNNING))
 
     def steps(self, state: _State, indices: Array, prepared: PyTree, data: Data, loss: Loss) -> tuple[_State, PyTree]:
         return scan_until(self.is_done, partial(self._round, prepared, data, loss), state, indices)
@@ -88,20 +90,24 @@ class Adaboost(Wrapper, SteppedLearner):
     def _round(self, prepared: PyTree, data: Data, loss: Loss, state: _State, index: Array) -> tuple[_State, PyTree]:
         weights = _reweighted(data, state.log_factors)
         own = data.replace(weights=weights, curvature=None, line_search=None)
-        member, predictions = self.learner.fit_predict(jax.random.fold_in(state.key, index), prepared, own, loss)
+        key = jax.random.fold_in(state.key, index)
+        member, predictions = self.learner.fit_predict(key, prepared, own, loss)
         mistakes, n_classes = _mistakes(loss, predictions, data), _count_classes(loss)
         error = weighted_mean_or_zero(mistakes, weights)
         odds = jnp.maximum(1 - error, _LEAST_ERROR) / jnp.maximum(error, _LEAST_ERROR) * (n_classes - 1)
         is_sound = jnp.isfinite(weighted(predictions, weights)).all() & jnp.isfinite(error)
         # Reweighting puts the last member exactly at chance, where rounding must not pass it as better.
-        outcomes = [~is_sound, odds <= 1 + 1e-5, ~jnp.any((mistakes > 0) & (weights > 0))]
+        is_miss = odds <= 1 + 1e-5
+        misses = jnp.where(is_miss, state.misses_in_a_row + 1, 0)
+        may_be_luck = jnp.any(self.learner.row_weights(key, own, loss) != weights) & (misses < _MOST_UNLUCKY_DRAWS)
+        outcomes = [~is_sound, is_miss & ~may_be_luck, ~jnp.any((mistakes > 0) & (weights > 0))]
         stop = jnp.select(outcomes, [_FAILED, _CHANCE, _PERFECT], _RUNNING).astype(jnp.int32)
-        alpha = jnp.where(stop == _CHANCE, 0, self.learning_rate * jnp.log(odds) / _alpha_divisor(loss))
+        alpha = jnp.where(is_miss, 0, self.learning_rate * jnp.log(odds) / _alpha_divisor(loss))
         if not isinstance(loss, ClassificationLoss):
             # A regressor whose errors are merely even is still better than a constant.
-            alpha = jnp.where((stop == _CHANCE) & (index == 0), 1, alpha)
-        log_factors = _raised(state.log_factors, mistakes, alpha, loss, data)
-        return _State(state.key, log_factors, index + 1, stop), (member, error, jnp.where(is_sound, alpha, jnp.nan))
+            alpha = jnp.where(is_miss & (index == 0), _LEAST_ERROR, alpha)
+        state = _State(state.key, _raised(state.log_factors, mistakes, alpha, loss, data), misses, index + 1, stop)
+        return state, (member, error, jnp.where(is_sound, alpha, jnp.nan))
 
     def finish(self, state: _State, pieces: PyTree, data: Data, loss: Loss) -> FittedVotes:
         errors, alphas, prior = self._settle(state, *pieces[1:], data, loss)
@@ -226,8 +232,8 @@ def adaboost(learner: Learner, *, n_rounds: int = 100, learning_rate: Number = 1
       is the members' weighted median.
 
     It stops after a perfect member, or drops one that is no better than chance and stops. For weighted resampling in
-    place of reweighting, boost `bootstrap(learner, kind="weighted")`. `model.params` has `errors`, `alphas`,
-    `rounds_run` and `stop_reason`, and `replay_weights` gives the rows' weights.
+    place of reweighting, boost `bootstrap(learner, kind="weighted")`, which gets 10 draws in a row to beat chance.
+    `model.params` has `errors`, `alphas`, `rounds_run` and `stop_reason`, and `replay_weights` gives the rows' weights.
     """
     rate = settings.positive("learning_rate", learning_rate)
     return Adaboost(checked_learner(learner), settings.count("n_rounds", n_rounds), rate)

@@ -8,9 +8,9 @@ from jax import Array, lax
 
 from jaxens.core import settings
 from jaxens.core.data import Data
-from jaxens.core.learner import Learner
+from jaxens.core.learner import Learner, warn_if_light
 from jaxens.core.loss import Loss
-from jaxens.core.pytree import static
+from jaxens.core.pytree import spell, static
 from jaxens.core.settings import Number
 from jaxens.core.sums import total, weighted_mean_or_zero
 from jaxens.ensembles.combiners import Combiner, row_losses
@@ -24,6 +24,9 @@ from jaxens.sampling._units import Units
 class Posterior(Combiner):
     prior: Array | None = None
     n_draws: int | None = static(default=None)
+
+    def warn_about(self, weights: Array, loss: Loss) -> None:
+        warn_if_light(weights, "the posterior")
 
     def weigh(self, key: Array, data: Data, loss: Loss, member_losses: Array) -> Array:
         losses, units = row_losses(data, loss), Units.of(data.weights_with_curvature(), data.groups)
@@ -41,6 +44,11 @@ class Posterior(Combiner):
             return posterior(units.weights)
         draw = jax.checkpoint(lambda key: posterior(resample(key, units, "bayesian", None)))
         return lax.map(draw, jax.random.split(key, self.n_draws)).mean(0)
+
+
+class BayesianAveraging(Stacking):
+    def __repr__(self) -> str:
+        return spell(bayesian_averaging, self.learners, **vars(self.meta), folds=self.given_folds)
 
 
 def bayesian_averaging(
@@ -68,4 +76,4 @@ def bayesian_averaging(
         prior=None if prior is None else settings.shares("prior", prior, len(members)),
         n_draws=None if n_draws is None else settings.count("n_draws", n_draws),
     )
-    return Stacking(members, *fold_settings(folds), meta=posterior)
+    return BayesianAveraging(members, *fold_settings(folds), meta=posterior)

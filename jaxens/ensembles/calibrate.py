@@ -6,11 +6,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxens.core import newton, settings
-from jaxens.core.arrays import divide, running_count, take
+from jaxens.core.arrays import divide, running_count, take, take_rows
 from jaxens.core.data import Data
-from jaxens.core.learner import Learner, checked_learner
+from jaxens.core.learner import Learner, checked_learner, warn_if_light
 from jaxens.core.loss import ClassificationLoss, Loss
-from jaxens.core.pytree import Struct
+from jaxens.core.pytree import Struct, spell
 from jaxens.core.sums import segment_totals, total, weighted_mean_or_zero
 from jaxens.ensembles.combiners import MemberLearner
 from jaxens.ensembles.folded import FoldsLike, fold_settings
@@ -35,6 +35,11 @@ class FittedAffine(Struct):
 
 
 class Affine(MemberLearner):
+    allows_shifts = True
+
+    def warn_about(self, weights: Array, loss: Loss) -> None:
+        warn_if_light(weights, "calibration")
+
     def fit(self, key: Array, prepared: None, data: Data, loss: Loss) -> FittedAffine:
         n_rows, zeros = total(data.weights), jnp.zeros(loss.n_scores)
         # A forest's probability of exactly 0 would otherwise be an outlier that decides the slope.
@@ -88,6 +93,7 @@ class FittedIsotonic(Struct):
 
 class Isotonic(MemberLearner):
     honours_offset = False
+    allows_shifts = True
 
     def fit(self, key: Array, prepared: None, data: Data, loss: Loss) -> FittedIsotonic:
         if loss.statistic(jax.tree.map(lambda leaf: leaf[0], data.y)) is None:
@@ -96,7 +102,7 @@ class Isotonic(MemberLearner):
             jnp.asarray(each).reshape(len(data.X), -1).T for each in (data.X, jax.vmap(loss.statistic)(data.y))
         )
         weights = data.weights_with_curvature()
-        knots, values = lax.map(lambda pair: _pool_violators(pair[0], pair[1], weights), (old, targets))
+        knots, values = lax.map(lambda pair: _rising_means(pair[0], pair[1], weights), (old, targets))
         return FittedIsotonic(knots, jnp.where(jnp.isfinite(knots).all(), values, jnp.nan), loss)
 
     def review(self, params: FittedIsotonic, data: Data, loss: Loss) -> None:
@@ -104,7 +110,7 @@ class Isotonic(MemberLearner):
 
     def predict(self, params: FittedIsotonic, X: Array) -> Array:
         # In units of the range, since `interp` takes small gaps for none.
-        size = jnp.maximum(params.knots[:, -1] - params.knots[:, 0], jnp.finfo(X.dtype).tiny)
+        size = jnp.where(params.knots[:, -1] > params.knots[:, 0], params.knots[:, -1] - params.knots[:, 0], 1)
         old = X.reshape(len(X), -1) / size[None]
         new = jax.vmap(jnp.interp, (1, 0, 0), 1)(old, params.knots / size[:, None], params.values)
         if params.loss.couples_by_logsumexp:
@@ -112,29 +118,43 @@ class Isotonic(MemberLearner):
         return new.reshape(len(X), *params.loss.score_shape)
 
 
-def _pool_violators(x: Array, y: Array, weights: Array) -> tuple[Array, Array]:
-    """Isotonic regression: merge every pair of neighbouring blocks whose means fall, until none does."""
-    order = jnp.argsort(x)
-    x, terms = take(x, order), take(jnp.stack([weights, weights * y], 1), order)
+def _rising_means(x: Array, y: Array, weights: Array) -> tuple[Array, Array]:
+    """Isotonic regression. Each pass cuts every block where its running residual is lowest, if that is below 0.
 
-    def means_of(starts: Array, terms: Array) -> Array:
-        block = running_count(starts) - 1
-        weight, weighted_sum = segment_totals(terms, block, len(x)).T
-        return take(divide(weighted_sum, weight), block)
+    Merging neighbours, the usual way, can take a pass for each row.
+    """
+    order, place = jnp.argsort(x), jnp.arange(len(x))
+    x, y, weights = take_rows((x, y, weights), order)
+    may_start = jnp.append(True, x[1:] > x[:-1])
 
-    def merge(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        means = means_of(state[0], lax.stop_gradient(terms))
-        falls = jnp.append(False, means[1:] < means[:-1])
-        return state[0] & ~falls, falls.any()
+    def summarize(starts: Array, y: Array, weights: Array) -> tuple[Array, Array, Array]:
+        """Each row's block, with its mean and the rounding of its sums."""
+        block, terms = running_count(starts) - 1, jnp.stack([weights, weights * y, weights * jnp.abs(y)], 1)
+        weight, weighted_sum, size = take(segment_totals(terms, block, len(x)), block).T
+        return block, divide(weighted_sum, weight), 8 * jnp.finfo(y.dtype).eps * size
+
+    def cut(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        starts, (own_y, own_weights) = state[0], lax.stop_gradient((y, weights))
+        block, means, rounding = summarize(starts, own_y, own_weights)
+        before = jnp.append(0, jnp.cumsum(own_weights * (own_y - means))[:-1])
+        dip = jnp.where(may_start, before - take(before, lax.cummax(jnp.where(starts, place, 0))), 0)
+        cuts = (dip < -rounding) & (dip == take(jax.ops.segment_min(dip, block, len(x)), block))
+        return starts | cuts, cuts.any()
 
     # Rows of weight 0 repeat another row's `x`, so every block has weight.
-    starts = lax.while_loop(lambda state: state[1], merge, (jnp.append(True, x[1:] > x[:-1]), jnp.array(True)))[0]
-    return x, means_of(starts, terms)
+    starts = lax.while_loop(lambda state: state[1], cut, (place == 0, jnp.array(True)))[0]
+    return x, summarize(starts, y, weights)[1]
 
 
 def _require_finite(values: Array) -> None:
     if not np.isfinite(np.asarray(values)).all():
         raise FloatingPointError("the held-out predictions, or their losses, are NaN or infinite")
+
+
+class Calibrate(Stacking):
+    def __repr__(self) -> str:
+        method = type(self.meta).__name__.lower()
+        return spell(calibrate, self.learners[0], method=method, folds=self.given_folds, refit=self.refit)
 
 
 def calibrate(
@@ -144,11 +164,11 @@ def calibrate(
 
     Args:
         learner: What to calibrate.
-        method: `"affine"` rescales and moves the scores to minimise the loss: Platt's scaling for two classes, and a
-            temperature with a bias for more. `"isotonic"` fits a rising function to each mean or probability, which
-            takes about a thousand rows.
+        method: `"affine"` rescales and moves the scores to minimise the loss: Platt's scaling under `logistic`, and a
+            temperature with biases under `softmax`. `"isotonic"` fits a rising function to each mean or probability,
+            which takes about a thousand rows.
         folds: As in `stacking`. By default, the `validation` rows if `fit` gets any, and otherwise 5 folds.
         refit: As in `stacking`.
     """
     meta = Affine() if settings.choice("method", method, ("affine", "isotonic")) == "affine" else Isotonic()
-    return Stacking((checked_learner(learner),), *fold_settings(folds), bool(refit), meta)
+    return Calibrate((checked_learner(learner),), *fold_settings(folds), bool(refit), meta)

@@ -5,6 +5,7 @@ from jax import Array
 from jaxens.core.data import Data
 from jaxens.core.learner import Learner, checked_learner
 from jaxens.core.loss import Loss
+from jaxens.core.pytree import spell
 from jaxens.ensembles.folded import Folded, FoldFits, FoldsLike, fold_settings
 
 
@@ -13,7 +14,7 @@ class CrossFit(Folded):
         return fits
 
     def review(self, params: FoldFits, data: Data, loss: Loss) -> None:
-        self.review_folds(params)
+        self.review_folds(params, data)
         self.review_members(params.members, data, loss)
 
     def out_of_fold(self, params: FoldFits) -> Array:
@@ -24,6 +25,9 @@ class CrossFit(Folded):
 
     def predict(self, params: FoldFits, X: Array) -> Array:
         return self.member_features(params, X)[:, 0]
+
+    def __repr__(self) -> str:
+        return spell(cross_fit, self.learners[0], folds=self.given_folds)
 
 
 def cross_fit(learner: Learner, *, folds: FoldsLike = 5) -> Learner:

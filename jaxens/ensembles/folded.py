@@ -18,7 +18,7 @@ from jaxens.core.loss import ClassificationLoss, Loss
 from jaxens.core.pytree import PyTree, Struct, static
 from jaxens.ensembles.committee import Committee, Members, working_bytes
 from jaxens.ensembles.resample import class_codes
-from jaxens.sampling._folds import Folds, FoldScheme, GroupKfold, Kfold, StratifiedKfold, as_scheme
+from jaxens.sampling._folds import FoldIds, Folds, FoldScheme, GroupKfold, Kfold, StratifiedKfold, as_scheme
 from jaxens.sampling._units import Units
 
 FoldsLike = FoldScheme | int | ArrayLike
@@ -144,7 +144,15 @@ class Folded(Committee, SteppedLearner):
         """(folds, members, rows, ...)."""
         return jax.lax.map(lambda members: self.ask_members(members, X), fits.members)
 
-    def review_folds(self, fits: FoldFits) -> None:
+    @property
+    def given_folds(self) -> FoldsLike | None:
+        return self.folds if self.scheme is None else getattr(self.scheme, "ids", self.scheme)
+
+    def review_folds(self, fits: FoldFits, data: Data) -> None:
+        if isinstance(self.scheme, FoldIds) and data.groups is not None:
+            pairs = np.unique(np.c_[data.groups, self.scheme.ids][np.asarray(data.weights) > 0], axis=0)
+            if len(pairs) > len(np.unique(pairs[:, 0])):
+                raise ValueError("folds puts rows of one group in different folds, where they would predict each other")
         if not np.asarray(fits.n_held_out).any():
             raise ValueError("no row could be held out: the folds need more rows or groups of positive weight")
 

@@ -13,7 +13,7 @@ from jax import Array, lax
 from jaxens.core.data import Data
 from jaxens.core.learner import Learner, checked_learner
 from jaxens.core.loss import Loss
-from jaxens.core.pytree import PyTree
+from jaxens.core.pytree import PyTree, spell
 from jaxens.ensembles.combiners import Best
 from jaxens.ensembles.committee import checked_learners
 from jaxens.ensembles.folded import FoldFits, FoldsLike, fold_settings
@@ -34,7 +34,7 @@ class Selection(Stacking):
         return FittedSelection(**vars(super().conclude(key, fits, held_out, data, loss)))
 
     def review(self, params: FittedStack, data: Data, loss: Loss) -> None:
-        self.review_folds(params.fits)
+        self.review_folds(params.fits, data)
         self.meta.review(params.meta, data, loss)
         if params.member_losses.ndim > 1:
             return
@@ -50,6 +50,9 @@ class Selection(Stacking):
 
     def predict_scores(self, params: FittedStack, X: Array, loss: Loss) -> Array:
         return self._ask_best(params, lambda learner, member: learner.predict_scores(member, X, loss))
+
+    def __repr__(self) -> str:
+        return spell(selection, self.learners, folds=self.given_folds)
 
     def _ask_best(self, params: FittedStack, ask: Callable[[Learner, PyTree], Array]) -> Array:
         """Only the chosen member runs."""

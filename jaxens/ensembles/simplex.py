@@ -31,8 +31,11 @@ class Simplex(Combiner):
 
         objective = newton.Objective.of(loss, data, data.best_constant(loss))
         program = newton.Program(objective, scores, jnp.zeros_like(member_losses))
-        equal = jnp.full_like(member_losses, 1 / len(member_losses))
-        weights, width, _ = newton.solve(program, equal, newton_step, finest=1e-5, longest=1)
+        # A wild member's weight would have to fall by more digits than a step has.
+        is_sane = member_losses <= member_losses.min() + 100 * objective.size
+        weights, width, _ = newton.solve(
+            program, is_sane / is_sane.sum(dtype=float), newton_step, finest=1e-5, longest=1
+        )
         is_used = weights > 0
 
         def condition(weights: Array) -> Array:

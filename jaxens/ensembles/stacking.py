@@ -8,7 +8,7 @@ from jax import Array
 from jaxens.core.data import Data
 from jaxens.core.learner import Learner, checked_learner, handed_to, prepare
 from jaxens.core.loss import Loss
-from jaxens.core.pytree import PyTree, Struct, static
+from jaxens.core.pytree import PyTree, Struct, spell, static
 from jaxens.core.sums import weighted_mean
 from jaxens.ensembles.combiners import Combiner, FittedBlend, row_losses
 from jaxens.ensembles.committee import checked_learners
@@ -32,6 +32,7 @@ class FittedStack(Struct):
 class Stacking(Folded):
     meta: Learner = Simplex()
     passthrough: bool = static(default=False)
+    use_scores: bool = static(default=False)
 
     @property
     def honours_offset(self) -> bool:
@@ -43,15 +44,19 @@ class Stacking(Folded):
 
     def conclude(self, key: Array, fits: FoldFits, held_out: Data, data: Data, loss: Loss) -> FittedStack:
         member_losses = weighted_mean(row_losses(held_out, loss), held_out.weights_with_curvature())
-        inputs = held_out.replace(X=self._meta_features(held_out.X, data.X))
+        inputs = held_out.replace(X=self._meta_features(held_out.X, data.X, loss))
         if held_out.validation is not None and data.validation is not None:
-            features = self._meta_features(held_out.validation.X, data.validation.X)
+            features = self._meta_features(held_out.validation.X, data.validation.X, loss)
             inputs = inputs.replace(validation=held_out.validation.replace(X=features))
         meta = self.meta.fit(key, prepare(self.meta, inputs), handed_to(self.meta, inputs), loss)
         return FittedStack(fits, meta, member_losses)
 
+    def warn_about(self, weights: Array, loss: Loss) -> None:
+        super().warn_about(weights, loss)
+        self.meta.warn_about(weights, loss)
+
     def review(self, params: FittedStack, data: Data, loss: Loss) -> None:
-        self.review_folds(params.fits)
+        self.review_folds(params.fits, data)
         self.review_members(params.fits.members, data, loss)
         self.meta.review(params.meta, data, loss)
 
@@ -62,14 +67,23 @@ class Stacking(Folded):
         return jnp.moveaxis(self.member_features(params.fits, X), 1, 0)
 
     def predict(self, params: FittedStack, X: Array) -> Array:
-        return self.meta.predict(params.meta, self._meta_features(self.member_features(params.fits, X), X))
+        return self.meta.predict(params.meta, self._meta_input(params, X))
 
     def predict_scores(self, params: FittedStack, X: Array, loss: Loss) -> Array:
-        return self.meta.predict_scores(params.meta, self._meta_features(self.member_features(params.fits, X), X), loss)
+        return self.meta.predict_scores(params.meta, self._meta_input(params, X), loss)
 
-    def _meta_features(self, predictions: Array, X: Array) -> Array:
+    def __repr__(self) -> str:
+        switches = {name: getattr(self, name) for name in ("refit", "passthrough", "use_scores")}
+        meta = None if isinstance(self.meta, Simplex) else self.meta
+        return spell(stacking, self.learners, meta=meta, folds=self.given_folds, **switches)
+
+    def _meta_input(self, params: FittedStack, X: Array) -> Array:
+        return self._meta_features(self.member_features(params.fits, X), X, params.fits.loss)
+
+    def _meta_features(self, predictions: Array, X: Array, loss: Loss) -> Array:
         if self.meta.combines_members:
             return predictions
+        predictions = loss.link(predictions) if self.use_scores else predictions
         return jnp.concatenate([each.reshape(len(X), -1) for each in (predictions, X)[: 1 + self.passthrough]], 1)
 
 
@@ -80,6 +94,7 @@ def stacking(
     folds: FoldsLike | None = 5,
     refit: bool = True,
     passthrough: bool = False,
+    use_scores: bool = False,
 ) -> Learner:
     """Fit `meta` to the learners' predictions on rows that they did not see. For more levels, nest it.
 
@@ -94,8 +109,14 @@ def stacking(
             rows in place of folds if `fit` gets any, and otherwise 5 folds.
         refit: Predict with members fitted again to all the rows. Otherwise pool each member's fold models.
         passthrough: Give `meta` the columns of `X` too, after the predictions.
+        use_scores: Give `meta` scores in place of predictions. `linear` needs that under `poisson`, `gamma` or
+            `tweedie`, where it would otherwise exponentiate the members' means.
     """
     meta = Simplex() if meta is None else checked_learner(meta, "meta")
-    if passthrough and meta.combines_members:
-        raise ValueError(f"{meta} only weighs members, so passthrough needs another meta, such as linear()")
-    return Stacking(checked_learners(learners), *fold_settings(folds), bool(refit), meta, bool(passthrough))
+    if (passthrough or use_scores) and meta.combines_members:
+        raise ValueError(
+            f"{meta} only weighs members, so passthrough or use_scores needs another meta, such as linear()"
+        )
+    return Stacking(
+        checked_learners(learners), *fold_settings(folds), bool(refit), meta, bool(passthrough), bool(use_scores)
+    )

@@ -11,7 +11,7 @@ from jaxens.core.arrays import count_below, divide, take, true_positions
 from jaxens.core.blocks import map_row_blocks
 from jaxens.core.data import Data
 from jaxens.core.loss import ClassificationLoss, Loss
-from jaxens.core.pytree import PyTree, Struct, static
+from jaxens.core.pytree import PyTree, Struct, describe, static
 from jaxens.core.scaling import Scaler
 from jaxens.core.sums import total, weighted, weighted_mean_or_zero
 from jaxens.learners.optimizer import Optimizer
@@ -27,6 +27,9 @@ class Embedding(Struct):
 
     def __call__(self, X: Array) -> Array:
         return as_vectors(lambda X: self.apply(self.parameters, self.scaler.filled(X)), jnp.asarray(X, float))
+
+    def __repr__(self) -> str:
+        return f"<learned {describe(self.apply)}>"
 
 
 def as_vectors(embed: Callable[[Array], Array], X: Array) -> Array:

@@ -9,7 +9,7 @@ from jax import Array
 from jaxens.core.data import Data
 from jaxens.core.learner import Learner
 from jaxens.core.loss import Loss
-from jaxens.core.pytree import as_pytree_function
+from jaxens.core.pytree import as_pytree_function, spell
 from jaxens.learners.user import check_prediction_shape
 
 
@@ -24,11 +24,15 @@ class Frozen(Learner):
     def predict(self, params: Array, X: Array) -> Array:
         return jnp.asarray(self.predict_fn(X), float)
 
+    def __repr__(self) -> str:
+        learner = getattr(self.predict_fn, "learner", None)
+        return spell(frozen, self.predict_fn) if learner is None else f"frozen(<fitted {learner}>)"
+
 
 def frozen(predict: Callable[[Array], Array]) -> Learner:
     """A fixed `predict(X)`, written in JAX, as a member of an ensemble. A fitted model will do.
 
-    It must predict on the ensemble's scale and in its order of classes. If it has seen the rows of the fit, no fold is
-    held out from it, and stacking will trust it too much.
+    It must take the fit's columns and predict its classes, both in their order. If it has seen the rows of the fit, no
+    fold is held out from it, and stacking will trust it too much.
     """
     return Frozen(as_pytree_function("predict", predict))

@@ -7,7 +7,7 @@ from jaxens.core import settings
 from jaxens.core.arrays import divide
 from jaxens.core.data import Data
 from jaxens.core.glm import Glm, fit_glm
-from jaxens.core.learner import Learner
+from jaxens.core.learner import Learner, warn_if_light
 from jaxens.core.loss import Loss
 from jaxens.core.pytree import Struct, static
 from jaxens.core.scaling import Gaps, Scaler
@@ -42,8 +42,17 @@ class Linear(ScoreLearner):
     def fit(self, key: Array, prepared: Gaps, data: Data, loss: Loss) -> FittedLinear:
         scaler = Scaler.fit(data.X, data.weights, prepared, centred=self.intercept)
         units = jnp.where(scaler.units() > 0, scaler.units(), 1)
-        l2 = None if self.l2 is None else jnp.minimum(self.l2 / units / units, 1e30)
-        return FittedLinear(scaler, fit_glm(scaler.features(data.X), data, loss, l2, intercept=self.intercept))
+        if self.l2 is None:
+            # Without an intercept the features are not centred, and their level must not be shrunk.
+            penalties = (Scaler.fit(data.X, data.weights, prepared).units() / units) ** 2
+        else:
+            penalties = jnp.minimum(self.l2 / units / units, 1e30)
+        glm = fit_glm(scaler.features(data.X), data, loss, penalties, in_rows=self.l2 is None, intercept=self.intercept)
+        return FittedLinear(scaler, glm)
+
+    def warn_about(self, weights: Array, loss: Loss) -> None:
+        if self.l2 is None:
+            warn_if_light(weights, self)
 
     def review(self, params: FittedLinear, data: Data, loss: Loss) -> None:
         params.glm.review()

@@ -6,15 +6,16 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxens.core import settings
 from jaxens.core.arrays import divide, matmul
 from jaxens.core.data import Data
-from jaxens.core.learner import Learner
+from jaxens.core.learner import Learner, warn_if_light
 from jaxens.core.loss import Loss
 from jaxens.core.newton import Objective
-from jaxens.core.pytree import static
+from jaxens.core.pytree import spell, static
 from jaxens.core.scaling import Gaps, Scaler
 from jaxens.core.settings import Number
 from jaxens.core.sums import total
@@ -22,6 +23,11 @@ from jaxens.learners.network import Descent, descent_settings
 from jaxens.learners.optimizer import Optimizer, OptimizerLike, adam
 
 Layers = list[tuple[Array, Array]]
+
+
+def relu(values: Array) -> Array:
+    """JAX's own does not pickle."""
+    return jax.nn.relu(values)
 
 
 class Frame(NamedTuple):
@@ -36,7 +42,7 @@ class Frame(NamedTuple):
 
 class Mlp(Descent):
     hidden: tuple[int, ...] = static(default=(64, 64))
-    activation: Callable[[Array], Array] = static(default=jax.nn.relu)
+    activation: Callable[[Array], Array] = static(default=relu)
     l2: Array | float = 1.0
 
     def build(self, key: Array, prepared: Gaps, data: Data, loss: Loss) -> tuple[Layers, Frame]:
@@ -63,11 +69,18 @@ class Mlp(Descent):
     def penalized(self, mean_loss: Array, parameters: Layers, fixed: Frame) -> Array:
         return mean_loss / fixed.loss_unit + fixed.decay / 2 * sum(jnp.sum(kernel**2) for kernel, _ in parameters)
 
+    def warn_about(self, weights: Array, loss: Loss) -> None:
+        if np.asarray(self.l2) > 0:
+            warn_if_light(weights, self)
+
+    def __repr__(self) -> str:
+        return spell(mlp, hidden=self.hidden, activation=self.activation, l2=self.l2, **self.settings)
+
 
 def mlp(
     *,
     hidden: Sequence[int] = (64, 64),
-    activation: Callable[[Array], Array] = jax.nn.relu,
+    activation: Callable[[Array], Array] = relu,
     l2: Number = 1.0,
     optimizer: OptimizerLike = adam,
     learning_rate: Number | None = None,

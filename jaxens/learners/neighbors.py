@@ -15,7 +15,7 @@ from jaxens.core.data import Data
 from jaxens.core.groups import Row, sum_over_lists
 from jaxens.core.learner import Learner, SteppedLearner
 from jaxens.core.loss import Loss, best_constants
-from jaxens.core.pytree import PyTree, Struct, as_pytree_function, static
+from jaxens.core.pytree import PyTree, Struct, as_pytree_function, spell, static
 from jaxens.core.scaling import Gaps, Scaler
 from jaxens.core.settings import Number
 from jaxens.core.sums import weighted_mean_or_zero
@@ -105,6 +105,13 @@ class Neighbors(SteppedLearner):
         candidates = min(self.n_neighbors + _SHORT_LIST_EXTRA, len(params.points))
         size = min(len(params.points), _BLOCK_OF_POINTS) + candidates * (params.points.shape[1] + params.loss.n_scores)
         return map_row_blocks(predict_block, self._points(params.scaler, params.embedding, X), size)
+
+    def __repr__(self) -> str:
+        own: dict[str, Any] = {"n_neighbors": self.n_neighbors, "weighting": self.weighting, "embed": self.embed}
+        if (episodes := self.episodes) is not None:
+            own |= {"embed": (episodes.init, episodes.apply)} | episodes.optimizer.settings
+            own |= {name: getattr(episodes, name) for name in ("n_episodes", "n_ways", "n_shots")}
+        return spell(neighbors, **own)
 
     def _points(self, scaler: Scaler, embedding: Embedding | None, X: Array) -> Array:
         if embedding is not None:

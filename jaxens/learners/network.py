@@ -17,7 +17,7 @@ from jaxens.core.data import Data
 from jaxens.core.groups import Row
 from jaxens.core.learner import Learner, SteppedLearner, scan_until
 from jaxens.core.loss import Loss
-from jaxens.core.pytree import PyTree, Struct, static
+from jaxens.core.pytree import PyTree, Struct, spell, static
 from jaxens.core.settings import Number
 from jaxens.core.sums import total, weighted
 from jaxens.learners.optimizer import Optimizer, OptimizerLike, adam
@@ -82,6 +82,13 @@ class Descent(ScoreLearner, SteppedLearner):
     def penalized(self, mean_loss: Array, parameters: PyTree, fixed: PyTree) -> Array:
         """What descent minimises."""
         return mean_loss
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """As a factory's arguments, for printing."""
+        own = {name: getattr(self, name) for name in ("n_epochs", "batch_size", "sampling", "patience")}
+        held_out = {} if self.patience is None else {"validation_fraction": self.validation_fraction}
+        return self.optimizer.settings | own | held_out
 
     def count_steps(self, data: Data) -> int:
         return self.n_epochs
@@ -190,6 +197,9 @@ class Network(Descent):
         if scores.shape not in (wanted, (len(X), loss.n_scores)):
             raise ValueError(f"under {loss}, apply must give scores of shape {wanted} here, but gave {scores.shape}")
         return scores.reshape(wanted)
+
+    def __repr__(self) -> str:
+        return spell(network, self.init_fn, self.apply_fn, **self.settings)
 
 
 def initial_parameters(init: Init, key: Array, data: Data) -> PyTree:

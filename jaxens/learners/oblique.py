@@ -14,7 +14,7 @@ from jaxens.core.scaling import Gaps, Scaler
 from jaxens.core.settings import FeatureCount, Number
 from jaxens.learners.leaves import check_leaf_values
 from jaxens.learners.tree import GrownTree, check_table, tree_settings
-from jaxens.trees.binning import Bins
+from jaxens.trees.binning import Bins, bin_features
 from jaxens.trees.problem import Oblique
 from jaxens.trees.table import FittedTree
 from jaxens.trees.traverse import find_oblique_leaves
@@ -34,13 +34,14 @@ class FittedOblique(Struct):
 class ObliqueTree(GrownTree):
     n_projections: int = static(default=8)
 
-    def prepare(self, data: Data) -> tuple[Scaler, Array]:
+    def prepare(self, data: Data) -> tuple[Scaler, Array, Bins]:
         check_table(data.X)
         scaler = Scaler.fit(data.X, data.weights, Gaps.of(data.X))
-        return scaler, scaler.features(data.X)
+        features = scaler.features(data.X)
+        return scaler, features, bin_features(features, data.weights, self.n_bins)
 
-    def fit(self, key: Array, prepared: tuple[Scaler, Array], data: Data, loss: Loss) -> FittedOblique:
-        scaler, features = prepared
+    def fit(self, key: Array, prepared: tuple[Scaler, Array, Bins], data: Data, loss: Loss) -> FittedOblique:
+        scaler, features, own_bins = prepared
         n_columns = features.shape[1]
         if self.max_features is not None:
             n_columns = settings.features_drawn(self.max_features, data.X.shape[1])
@@ -49,7 +50,7 @@ class ObliqueTree(GrownTree):
         # With an odd number of bins, the mean is not an edge.
         bins = Bins(codes, jnp.zeros((n_candidates, 1 + (self.n_bins | 1))), may_be_missing=False)
         problem = self.replace(max_features=None).problem(key, bins, data, loss)
-        problem = problem.replace(oblique=Oblique(features, n_columns, self.n_projections))
+        problem = problem.replace(oblique=Oblique(features, own_bins, n_columns, self.n_projections))
         return FittedOblique(scaler, self.grow(problem, data)[0])
 
     def review(self, params: FittedOblique, data: Data, loss: Loss) -> None:
@@ -76,7 +77,7 @@ def oblique_tree(
 
     Args:
         max_features: How many columns each node draws, among those that vary in it, to make its candidates from.
-        n_bins: The bins along each candidate, made odd.
+        n_bins: The most bins along each candidate.
         n_projections: The number of random combinations.
     """
     shared = tree_settings(max_depth, max_leaves, min_leaf_weight, max_features, l2, n_bins)

@@ -56,5 +56,9 @@ class Optimizer(Struct):
             return optax.with_extra_args_support(self.source)
         return optax.with_extra_args_support(self.source(self.learning_rate * (1 + jnp.cos(jnp.pi * progress)) / 2))
 
-    def __repr__(self) -> str:
-        return "<optax>" if self.learning_rate is None else f"{describe(self.source)}({describe(self.learning_rate)})"
+    @property
+    def settings(self) -> dict[str, Any]:
+        """As a factory's arguments, for printing."""
+        is_default = describe(self.learning_rate) == describe(_DEFAULT_RATE)
+        source = optax.GradientTransformation if self.learning_rate is None else self.source
+        return {"optimizer": source, "learning_rate": None if is_default else self.learning_rate}

@@ -9,7 +9,7 @@ from jaxens.core.arrays import matmul, take, true_positions
 from jaxens.core.blocks import map_row_blocks
 from jaxens.core.data import Data
 from jaxens.core.glm import Glm, fit_glm
-from jaxens.core.learner import Learner
+from jaxens.core.learner import Learner, warn_if_light
 from jaxens.core.loss import Loss
 from jaxens.core.pytree import Struct, static
 from jaxens.core.scaling import Gaps, Scaler
@@ -57,8 +57,8 @@ class Svm(ScoreLearner):
 
     def fit(self, key: Array, prepared: Gaps, data: Data, loss: Loss) -> FittedSvm:
         def solve(features: Array) -> Glm:
-            l2 = None if self.l2 is None else jnp.full(features.shape[1], self.l2)
-            return fit_glm(features, data, loss, l2, finest=_FINEST_MARGIN)
+            penalties = jnp.full(features.shape[1], 1.0 if self.l2 is None else self.l2)
+            return fit_glm(features, data, loss, penalties, in_rows=self.l2 is None, finest=_FINEST_MARGIN)
 
         scaler = Scaler.fit(data.X, data.weights, prepared)
         features = scaler.features(data.X)
@@ -78,6 +78,10 @@ class Svm(ScoreLearner):
         rows, count = true_positions(units.reweight(choose(key, units, jnp.minimum(size, units.count))) > 0, size)
         gamma = jnp.asarray(1 / jnp.maximum(scaler.n_varying, 1), float) if self.gamma is None else self.gamma
         return Landmarks(take(features, rows), jnp.arange(size) < count, gamma)
+
+    def warn_about(self, weights: Array, loss: Loss) -> None:
+        if self.l2 is None:
+            warn_if_light(weights, self)
 
     def review(self, params: FittedSvm, data: Data, loss: Loss) -> None:
         params.glm.review()

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxens.core.arrays import put, running_count, running_total, take, take_rows
+from jaxens.core.arrays import put, running_count, running_total, take, take_cells, take_rows
 from jaxens.core.groups import Row, RowFunction
 from jaxens.core.pytree import PyTree, Struct, static
 from jaxens.core.sums import segment_totals, weighted
@@ -137,7 +137,7 @@ class Batch(Struct):
         return jnp.where(chunk.is_real, take(self.problem.weights, chunk.row), 0)
 
     def codes(self, row: Array, feature: Array) -> Array:
-        return self.problem.bins.codes.at[row, feature].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        return take_cells(self.problem.bins.codes, row, feature)
 
 
 def search(batch: Batch, local: PyTree) -> Verdict:

@@ -1,7 +1,7 @@
 """Oblique splits. Each node's rows are projected on its own directions and binned, and the usual search does the rest.
 
-A node draws some of the columns that vary in it. Its candidates are a direction fitted to its gradients, each drawn
-column alone, and sparse random combinations. All are relative to the columns' spread in the node.
+A node draws some of the columns that vary in it. Its candidates are a direction fitted to its gradients, sparse random
+combinations relative to the columns' spread in the node, and each drawn column alone, in its quantile bins.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxens.core.arrays import divide, put, take, take_rows
+from jaxens.core.arrays import divide, put, take, take_cells, take_rows
 from jaxens.core.pytree import PyTree
 from jaxens.trees import randomness
 from jaxens.trees.batch import Batch, Chunk
@@ -40,7 +40,7 @@ class Directions(NamedTuple):
     Attributes:
         columns: (nodes, drawn), with each one's `centre` in the node.
         combinations: (nodes, candidates, drawn), the slopes of the candidates that are not single columns.
-        spreads: (nodes, all candidates), the mean size of each one's projections.
+        spreads: (nodes, candidates), the mean size of their projections.
     """
 
     columns: Array
@@ -48,14 +48,21 @@ class Directions(NamedTuple):
     combinations: Array
     spreads: Array
 
-    def planes(self, splits: Splits, n_bins: int) -> Planes:
+    def planes(self, splits: Splits, problem: Problem) -> Planes:
+        assert problem.oblique is not None
         node, n_combined = jnp.arange(len(self.columns)), self.combinations.shape[1]
-        alone = (splits.feature - n_combined)[:, None] == jnp.arange(self.columns.shape[1])[None]
-        combined = self.combinations[node, jnp.minimum(splits.feature, n_combined - 1)]
-        slopes = jnp.where((splits.feature < n_combined)[:, None], combined, alone)
-        squashed = 2 * splits.cut / n_bins - 1
-        edge = _SQUASH * divide(squashed, 1 - jnp.abs(squashed)) * self.spreads[node, splits.feature]
-        return Planes(self.columns, slopes, edge + jnp.sum(slopes * self.centre, 1))
+        combination, drawn = jnp.minimum(splits.feature, n_combined - 1), jnp.maximum(splits.feature - n_combined, 0)
+        slopes, squashed = self.combinations[node, combination], 2 * splits.cut / (problem.bins.width - 1) - 1
+        edge = _SQUASH * divide(squashed, 1 - jnp.abs(squashed)) * self.spreads[node, combination]
+        is_alone, own_edge = (
+            splits.feature >= n_combined,
+            problem.oblique.bins.upper[self.columns[node, drawn], splits.cut],
+        )
+        return Planes(
+            self.columns,
+            jnp.where(is_alone[:, None], drawn[:, None] == jnp.arange(self.columns.shape[1])[None], slopes),
+            jnp.where(is_alone, own_edge, edge + jnp.sum(slopes * self.centre, 1)),
+        )
 
 
 class Projected(NamedTuple):
@@ -90,8 +97,7 @@ def project(batch: Batch, local: PyTree, projected: Projected) -> tuple[Projecte
     origin = jnp.take_along_axis(first, columns, 1)
 
     def relative_to(centre: Array, chunk: Chunk) -> Array:
-        values = rules.features.at[chunk.row[:, None], take(columns, chunk.slot)]
-        return values.get(mode="promise_in_bounds", wrap_negative_indices=False) - take(centre, chunk.slot)
+        return take_cells(rules.features, chunk.row[:, None], take(columns, chunk.slot)) - take(centre, chunk.slot)
 
     def pulls(chunk: Chunk) -> Array:
         return (
@@ -129,7 +135,7 @@ def project(batch: Batch, local: PyTree, projected: Projected) -> tuple[Projecte
     combinations = jnp.concatenate([_normalized(fitted)[:, None], random], 1) * inverse_scale[:, None]
 
     def projections(values: Array, chunk: Chunk) -> Array:
-        return jnp.concatenate([jnp.sum(values[:, None] * take(combinations, chunk.slot), 2), values], 1)
+        return jnp.sum(values[:, None] * take(combinations, chunk.slot), 2)
 
     spreads = mean_of(lambda values, chunk: jnp.abs(projections(values, chunk)))
     starts, n_bins = batch.starts_in_batch, problem.bins.width - 1
@@ -140,7 +146,8 @@ def project(batch: Batch, local: PyTree, projected: Projected) -> tuple[Projecte
         # Bins are narrow near the mean and ever wider in the tails, which needs no sort.
         squashed = distances / (_SQUASH + jnp.abs(distances))
         bins = jnp.clip(jnp.ceil((squashed + 1) / 2 * n_bins), 1, n_bins)
-        return put(codes, chunk.row, bins.astype(codes.dtype), chunk.is_real)
+        alone = take_cells(rules.bins.codes, chunk.row[:, None], take(columns, chunk.slot))
+        return put(codes, chunk.row, jnp.concatenate([bins, alone], 1).astype(codes.dtype), chunk.is_real)
 
     codes = batch.fold(write_chunk, projected.codes)
     return projected._replace(codes=codes), Directions(columns, centre, combinations, spreads)
@@ -189,7 +196,7 @@ def _solve(times: Callable[[Array], Array], wanted: Array) -> Array:
 def _sparse_combinations(seeds: Array, columns: Array, varies: Array, count: int) -> Array:
     """(nodes, count, drawn): slopes from -1 to 1 on two or three of the columns, and 0 on the others."""
     number = jnp.arange(count, dtype=jnp.int32)[None, :, None]
-    counters = (columns[:, None] * count + number).reshape(len(seeds), -1)
+    counters = (columns[:, None] * count + number).reshape(len(seeds), count * columns.shape[1])
     draws = randomness.threshold_draws(seeds, counters.T).T.reshape(len(seeds), count, columns.shape[1])
     draws = jnp.where(varies[:, None], draws, -1)
     left = draws

@@ -38,9 +38,10 @@ class Scale(NamedTuple):
 
 
 class Oblique(Struct):
-    """Features without gaps, how many of them a node draws, and how many random combinations of those it tries."""
+    """Features without gaps, their own bins, how many a node draws, and how many random combinations it tries."""
 
     features: Array
+    bins: Bins
     n_columns: int = static()
     n_projections: int = static()
 

@@ -183,7 +183,7 @@ def _search(growth: _Growth, batch: Batch) -> tuple[_Growth, Verdict]:
     projected, directions = project(batch, local, growth.projected)
     growth = growth._replace(projected=projected)
     verdict = search(growth.batch(batch.problem, batch.nodes, batch.chunk_size, batch.pairwise), local)
-    planes = directions.planes(verdict.splits, batch.problem.bins.width - 1)
+    planes = directions.planes(verdict.splits, batch.problem)
     return growth._replace(projected=projected.with_planes(batch.nodes.node, planes, verdict.divides)), verdict
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxens.core.arrays import take, to_ordinal
+from jaxens.core.arrays import take, take_cells, to_ordinal
 from jaxens.core.blocks import tuned_for_cpu
 from jaxens.trees.table import FittedTree, Nodes, ObliqueNodes
 
@@ -18,7 +18,7 @@ def find_leaves(nodes: Nodes, X: Array) -> Array:
     row = jnp.arange(len(X), dtype=jnp.int32)
 
     def goes_right(node: Array) -> Array:
-        value = _cells(X, row, take(nodes.feature, node))
+        value = take_cells(X, row, take(nodes.feature, node))
         return (value > take(nodes.threshold, node)) | (jnp.isnan(value) & take(nodes.missing_right, node))
 
     return _descend(nodes, goes_right, len(X))
@@ -29,14 +29,10 @@ def find_oblique_leaves(nodes: ObliqueNodes, features: Array) -> Array:
     row = jnp.arange(len(features), dtype=jnp.int32)[:, None]
 
     def goes_right(node: Array) -> Array:
-        terms = take(nodes.slopes, node) * _cells(features, row, take(nodes.columns, node))
+        terms = take(nodes.slopes, node) * take_cells(features, row, take(nodes.columns, node))
         return terms.sum(1) > take(nodes.threshold, node)
 
     return _descend(nodes, goes_right, len(features))
-
-
-def _cells(X: Array, row: Array, column: Array) -> Array:
-    return X.at[row, column].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def _descend(nodes: Nodes | ObliqueNodes, goes_right: Callable[[Array], Array], n_rows: int) -> Array:

@@ -71,3 +71,12 @@ def test_labels_under_squared_error_get_a_warning():
     X, y = small_integers(2)
     with pytest.warns(UserWarning, match="AdaBoost for regression"):
         fit(je.adaboost(ridge, n_rounds=2), X, 1.0 * y)
+
+
+def test_an_unlucky_resample_is_dropped_without_stopping():
+    X = np.random.default_rng(0).normal(size=(300, 10))
+    y, booster = np.sum(X**2, 1) > 9.34, je.adaboost(je.bootstrap(je.stump(), kind="weighted"), n_rounds=300)
+    params = fit(booster, X, y, loss=losses.logistic()).params
+    assert params.rounds_run == 300
+    assert (params.alphas == 0).any()
+    np.testing.assert_array_equal(params.alphas == 0, params.errors > 0.5 - 2.5e-6)

@@ -82,3 +82,9 @@ def test_bad_predictions_are_named():
     assert np.isnan(jax.jit(lambda X: fit(je.greedy(), X, y)(X))(X)).all()
     with pytest.raises(ValueError, match=r"shape \(rows, members, 2\)"):
         fit(je.greedy(), X, y > 0, loss=losses.softmax())
+
+
+def test_simplex_shuts_out_a_wild_member():
+    X, y = forecasts()
+    tame, wild = (fit(je.simplex(), X * [1, 1, 1, size, 1], y, loss=losses.absolute_error()) for size in (1, 1e10))
+    assert je.evaluate(wild, X * [1, 1, 1, 1e10, 1], y) < 1.001 * je.evaluate(tame, X, y)

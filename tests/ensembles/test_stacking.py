@@ -1,11 +1,15 @@
 """Averaging, voting, stacking, selection, Bayesian averaging, cross-fitting and calibration."""
 
+import pickle
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy.special import softmax
 from scipy.stats import norm
 from sklearn.ensemble import StackingRegressor
@@ -56,6 +60,30 @@ def test_given_weights_follow_the_members_order_and_a_model_can_be_frozen():
     model = fit(je.averaging([je.frozen(earlier), always(7.0), je.frozen(fit(ridge, X, Y))], weights=[2, 1, 0]), X, Y)
     assert_close(model(X), (2 * earlier(X) + 7) / 3)
     assert_close(je.predict_members(model, X)[1], 7)
+
+
+def test_a_frozen_model_must_agree_on_columns_and_cannot_hide_merged_targets():
+    frame = pd.DataFrame(X, columns=list("abcd"))
+    earlier = je.frozen(fit(ridge, frame, Y))
+    with pytest.raises(ValueError, match="frozen model has the columns"):
+        fit(earlier, frame[list("dcba")], Y)
+    with pytest.warns(UserWarning, match="merges most of the distinct values in y"):
+        fit(earlier, frame, 1e9 + Y.astype(float))
+
+
+def test_a_linear_meta_on_scores_keeps_a_log_link_in_proportion():
+    counts, truth = np.random.default_rng(0).poisson(np.exp(3 + X[:, 0])), je.frozen(lambda X: jnp.exp(3 + X[:, 0]))
+    model = fit(je.stacking([truth], meta=je.linear(), use_scores=True), X, counts, loss=losses.poisson())
+    np.testing.assert_allclose(model(X_NEW), np.exp(3 + X_NEW[:, 0]), rtol=0.1)
+
+
+def test_they_print_as_the_calls_that_make_them():
+    for call in (
+        "stacking([mlp(), svm(kernel='linear')], meta=greedy(), folds=forward_folds(n_folds=3), refit=False)",
+        "bayesian_averaging([calibrate(linear(), method='isotonic'), neighbors(n_neighbors=2)], prior=[1, 2])",
+        "cross_fit(adaboost(mlp(hidden=[8], learning_rate=0.1, patience=None), n_rounds=3), folds=2)",
+    ):
+        assert repr(eval(call, vars(je) | vars(je.sampling))) == call
 
 
 def test_a_tied_vote_goes_to_the_first_class():
@@ -175,6 +203,15 @@ def test_isotonic_calibration_matches_scikit_learn():
     assert_close(model(X_NEW), peer.predict(coarse.predict_fn(X_NEW)))
 
 
+@given(st.integers(0, 1000), st.sampled_from([0, 0.01, 1]), st.sampled_from([0, 1]), st.sampled_from([0, -1000]))
+def test_isotonic_regression_of_noisy_constant_or_plunging_data(seed, noise, spread, plunge):
+    rng = np.random.default_rng(seed)
+    x = (5 + spread * np.sort(rng.normal(size=1000))).astype(np.float32)
+    y = x + noise * rng.normal(size=1000) + plunge * (np.arange(1000) == 999)
+    model = fit(je.calibrate(FIRST_COLUMN, method="isotonic"), x[:, None], y)
+    assert_close(model(x[:, None]), IsotonicRegression().fit_transform(x.astype(float), y), atol=1e-3)
+
+
 @pytest.mark.parametrize(
     "learner",
     [
@@ -196,6 +233,7 @@ def test_one_table_with_gaps_and_text_labels_feeds_a_mixed_stack():
     model = fit(je.stacking(members, folds=2), X, np.array(list("abc"))[y], loss=losses.softmax())
     member_losses = -np.log(np.maximum(je.predict_members(model, X_new)[:, np.arange(300), y_new], 1e-7)).mean(1)
     assert je.evaluate(model, X_new, np.array(list("abc"))[y_new]) < 1.05 * member_losses.min() < 0.75
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(model))(X_new), model(X_new))
 
 
 @pytest.mark.parametrize(
@@ -210,6 +248,7 @@ def test_one_table_with_gaps_and_text_labels_feeds_a_mixed_stack():
         (lambda: je.cross_fit(ridge, folds=300), {}, "at least 300 rows"),
         (lambda: je.cross_fit(ridge, folds=je.sampling.group_kfold()), {}, "needs groups"),
         (lambda: je.cross_fit(ridge), {"groups": np.zeros(200)}, "no row could be held out"),
+        (lambda: je.cross_fit(ridge, folds=IDS), {"groups": np.arange(200) // 2}, "one group in different folds"),
         (lambda: je.stacking([ridge, je.linear()]), {"offset": Y}, "cannot honour an offset"),
         (lambda: je.selection(je.grid(je.linear, l2=1)), {}, "list of values"),
     ],

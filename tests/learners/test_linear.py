@@ -126,3 +126,13 @@ def test_few_landmarks_give_nystroms_approximation():
     assert len(np.unique(landmarks, axis=0)) == 30
     features = Nystroem(gamma=0.5, n_components=30).fit(landmarks).transform(standard)
     np.testing.assert_allclose(model(X), peers.Ridge(1).fit(features, y).predict(features), atol=2e-3)
+
+
+def test_without_an_intercept_the_default_penalty_spares_the_level():
+    X, y = regression()
+    assert je.evaluate(fit(je.linear(intercept=False), X + 300, y + 300), X + 300, y + 300) < 0.5 * y.var()
+
+
+def test_weights_that_add_up_to_one_get_a_warning():
+    with pytest.warns(UserWarning, match="scale them to a mean of 1"):
+        fit(je.linear(), X, Y, weights=np.full(N, 1 / N))

@@ -71,3 +71,9 @@ def test_leaves_hold_the_minimiser_of_enough_rows():
 def test_ensembles_of_them_follow_a_slanted_boundary(ensemble):
     """An axis-aligned forest of 100 gets 12% wrong."""
     assert error(fit(ensemble, *slanted(400, 0), loss=LOGISTIC), *slanted(1000, 1)) < 0.07
+
+
+def test_an_outlier_leaves_the_columns_own_split():
+    X, y = slanted(1500, 0)[0], slanted(1500, 0)[0][:, 0] > 0
+    X[y.argmax(), 0] = 1e6
+    assert error(fit(je.oblique_stump(n_projections=0), X, y, loss=LOGISTIC), X, y) < 0.005
