@@ -1,11 +1,16 @@
 """Settings for the tests, and names for the docstring examples."""
 
+import gc
 import importlib.metadata
 import os
 
 # The suite's time is mostly compilation, which these flags make 3 times faster. XLA_FLAGS="" turns them off.
 if importlib.metadata.version("jaxlib").startswith("0.10."):
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false")
+    os.environ.setdefault(
+        "XLA_FLAGS",
+        "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false "
+        "--xla_cpu_parallel_codegen_split_count=1 --xla_llvm_disable_expensive_passes=true",
+    )
 # Workers share a GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
@@ -17,6 +22,9 @@ from hypothesis import settings
 import jaxens as je
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
+# Tracing is the rest of the time. These spare it source locations and most garbage collections.
+jax.config.update("jax_traceback_in_locations_limit", 0)
+gc.set_threshold(100_000)
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 

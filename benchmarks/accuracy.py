@@ -52,6 +52,15 @@ def compare(tasks, errors_of, *peers):
     print_row("mean", *[""] * (1 + len(peers)), f"{np.mean(ratios):.3f}")
 
 
+def spambase(task, seeds):
+    print_header("spambase, 500 trees", "jaxens", "published")
+    for name, learner, published in (
+        ("forest", je.random_forest(n_members=500), "4.88%"),
+        ("bagging", je.bagging(je.tree(), n_members=500), "5.4%"),
+    ):
+        print_row(name, f"{np.mean([task.error_of_ours(learner, seed) for seed in range(seeds)]):.2%}", published)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="the folder of data sets")
@@ -62,3 +71,5 @@ if __name__ == "__main__":
     tasks = {name: Task(args.data, name) for name in args.sets}
     compare(tasks, lambda task: forest_errors(task, args.seeds), "scikit-learn")
     compare(tasks, boosting_errors, "LightGBM", "XGBoost")
+    if "spambase" in tasks:
+        spambase(tasks["spambase"], args.seeds)
