@@ -147,7 +147,8 @@ def _nearest(queries: Array, points: Array, weights: Array, n_wanted: int) -> tu
             closeness = 2 * matmul(own, others.T) - jnp.sum(others**2, 1)[None]
         else:
             # Unrolled, this is one kernel with no temporary for each column.
-            closeness = -sum((a[:, None] - b[None]) ** 2 for a, b in zip(own.T, others.T, strict=True))
+            squares = [(a[:, None] - b[None]) ** 2 for a, b in zip(own.T, others.T, strict=True)]
+            closeness = -sum(squares[1:], squares[0])
         closeness = jnp.concatenate([best[0], jnp.where(is_live[None], closeness, -jnp.inf)], 1)
         closeness, place = lax.top_k(closeness, n_listed)
         earlier = jnp.take_along_axis(best[1], jnp.minimum(place, n_listed - 1), 1)
