@@ -4,10 +4,10 @@ import numpy as np
 
 
 def histogram(codes, nodes, stats, n_nodes, n_bins):
-    table = np.zeros((codes.shape[1], n_nodes, n_bins, stats.shape[1]), np.int64)
+    table = np.zeros((n_bins, codes.shape[1], n_nodes, stats.shape[1]), np.int64)
     for row_codes, node, row_stats in zip(codes, nodes, stats, strict=True):
         for feature, code in enumerate(row_codes):
-            table[feature, node, code] += row_stats
+            table[code, feature, node] += row_stats
     return table
 
 

@@ -48,7 +48,7 @@ class ObliqueTree(GrownTree):
         n_candidates = 1 + self.n_projections + n_columns
         codes = jnp.zeros((len(features), n_candidates), np.min_scalar_type(self.n_bins))
         # With an odd number of bins, the mean is not an edge.
-        bins = Bins(codes, jnp.zeros((n_candidates, 1 + (self.n_bins | 1))), may_be_missing=False)
+        bins = Bins(codes, jnp.zeros((n_candidates, 1 + (self.n_bins | 1))), codes[:0].T, may_be_missing=False)
         problem = self.replace(max_features=None).problem(key, bins, data, loss)
         problem = problem.replace(oblique=Oblique(features, own_bins, n_columns, self.n_projections))
         return FittedOblique(scaler, self.grow(problem, data)[0])

@@ -17,7 +17,7 @@ from jaxens.core.pytree import PyTree, Struct, static
 from jaxens.core.sums import segment_totals, weighted
 from jaxens.trees import histogram, randomness
 from jaxens.trees.problem import Problem, Scale
-from jaxens.trees.split import Splits, best_splits, candidates_from_histogram, candidates_from_rows, is_worthwhile
+from jaxens.trees.split import Splits, best_splits, candidates_from_rows, candidates_from_sums, is_worthwhile
 
 
 class OpenNodes(NamedTuple):
@@ -174,8 +174,8 @@ def search(batch: Batch, local: PyTree) -> Verdict:
             codes, stats = codes_and_stats(chunk)
             return histogram.accumulate(table, codes, chunk.slot, stats)
 
-        empty = histogram.empty_table(problem.n_drawn, batch.n_slots, problem.bins.width, problem.padded_stats)
-        candidates = candidates_from_histogram(batch.fold(add_chunk, empty), problem.n_stats)
+        empty = histogram.empty_table(problem.bins.width, problem.n_drawn, batch.n_slots, problem.padded_stats)
+        candidates = candidates_from_sums(histogram.prefix_sums(batch.fold(add_chunk, empty), problem.n_stats))
 
     draws = randomness.threshold_draws(_seeds(nodes), features.T) if problem.random_thresholds else None
     splits = best_splits(problem, candidates, scale, None, draws)

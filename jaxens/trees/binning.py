@@ -1,13 +1,23 @@
 """Weighted quantile binning, from every row, so that rare values keep bins of their own."""
 
-from functools import partial
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxens.core.arrays import count_below, from_ordinal, next_power_of_two, put, running_count, take, to_ordinal
+from jaxens.core.arrays import (
+    count_below,
+    from_ordinal,
+    next_power_of_two,
+    pad_rows,
+    put,
+    running_count,
+    take,
+    take_cells,
+    to_ordinal,
+)
 from jaxens.core.blocks import map_in_blocks
 from jaxens.core.pytree import Struct, is_traced, static
 from jaxens.core.sums import fixed_point_unit, total
@@ -21,12 +31,30 @@ class Bins(Struct):
     Attributes:
         codes: (rows, features). `MISSING` for NaN, else the first bin from 1 whose upper edge is not below the value.
         upper: (features, bins). Each bin's upper edge, ending in infinity. The entry for `MISSING` is unused.
+        words: (words, rows). The codes again, with neighbouring features packed in a uint32, low bits first.
         may_be_missing: False if no code is known to be `MISSING`, which halves the split search.
     """
 
     codes: Array
     upper: Array
+    words: Array
     may_be_missing: bool = static(default=True)
+
+    @classmethod
+    def of(cls, codes: Array, upper: Array) -> "Bins":
+        return cls(codes, upper, _packed(codes.T))
+
+    @property
+    def codes_per_word(self) -> int:
+        return 4 // self.codes.dtype.itemsize
+
+    def code_in(self, word: Array, position: Array | int) -> Array:
+        n_bits = 32 // self.codes_per_word
+        return word >> jnp.uint32(n_bits * position) & (2**n_bits - 1)
+
+    def code_of(self, feature: Array) -> Array:
+        """Each row's code for a feature of its own."""
+        return take_cells(self.codes, jnp.arange(len(feature), dtype=jnp.int32), feature).astype(jnp.int32)
 
     @property
     def n_features(self) -> int:
@@ -37,21 +65,27 @@ class Bins(Struct):
         return self.upper.shape[1]
 
     def select(self, columns: Array) -> "Bins":
-        return self.replace(codes=self.codes[:, columns], upper=self.upper[columns])
+        return Bins.of(self.codes[:, columns], self.upper[columns]).replace(may_be_missing=self.may_be_missing)
+
+
+def _packed(columns: Array) -> Array:
+    per_word = 4 // columns.dtype.itemsize
+    grouped = pad_rows(columns, -(-len(columns) // per_word) * per_word).astype(jnp.uint32)
+    return reduce(jnp.bitwise_or, [grouped[place::per_word] << 32 // per_word * place for place in range(per_word)])
 
 
 def bin_features(X: Array, weights: Array, n_bins: int) -> Bins:
     """At most `n_bins` bins of about equal weight for each column. Rows of weight 0 do not move the edges."""
-    codes, upper, n_used, has_missing = _bin_columns(X, weights, min(n_bins, max(len(X), 2)))
+    codes, upper, words, n_used, has_missing = _bin_columns(X, weights, min(n_bins, max(len(X), 2)))
     if is_traced(codes):
-        return Bins(codes, upper)
+        return Bins(codes, upper, words)
     # Split search costs by the bin, and many real columns have few values. Rounding up limits recompilation.
     width = max(8, next_power_of_two(int(n_used)) + 1)
-    return Bins(codes, jax.device_put(np.asarray(upper)[:, :width], upper.sharding), bool(has_missing))
+    return Bins(codes, jax.device_put(np.asarray(upper)[:, :width], upper.sharding), words, bool(has_missing))
 
 
 @partial(jax.jit, static_argnames="n_bins")
-def _bin_columns(X: Array, weights: Array, n_bins: int) -> tuple[Array, Array, Array, Array]:
+def _bin_columns(X: Array, weights: Array, n_bins: int) -> tuple[Array, ...]:
     X, weights = lax.stop_gradient((X, weights))
     masses = jnp.ceil(weights / fixed_point_unit(total(weights))).astype(jnp.int32)
 
@@ -69,7 +103,7 @@ def _bin_columns(X: Array, weights: Array, n_bins: int) -> tuple[Array, Array, A
     # One sort of all columns can use several cores.
     ascending = lax.sort(jax.vmap(ordinals_of)(X.T), is_stable=False)
     codes, upper = map_in_blocks(bin_column, (X.T, ascending), 64 * len(X))
-    return codes.T, upper, codes.max(), codes.min() == MISSING
+    return codes.T, upper, _packed(codes), codes.max(), codes.min() == MISSING
 
 
 def _distinct_values(ordinals: Array, ascending: Array, masses: Array) -> tuple[Array, Array]:

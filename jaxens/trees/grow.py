@@ -15,8 +15,8 @@ _MAX_LEVEL_CELLS = 2**26
 def suits_levelwise(problem: Problem) -> bool:
     """Whether a complete tree's histograms, over all features, are worth their cost."""
     depth, bins = problem.max_depth, problem.bins
-    if problem.oblique is not None:
-        return False
+    if problem.oblique is not None or problem.is_oblivious:
+        return problem.is_oblivious
     if depth is None or depth > 12 or not problem.has_fixed_targets or (problem.max_leaves or 2**depth) < 2**depth:
         return False
     if 2 ** (depth - 1) * bins.n_features * bins.width * problem.padded_stats > _MAX_LEVEL_CELLS:

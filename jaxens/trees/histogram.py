@@ -1,7 +1,7 @@
 """Histograms of integer statistics, with a back end for each platform.
 
 Integer sums do not depend on their order, so all back ends agree exactly, a GPU repeats itself, and a sibling's
-histogram can be had by subtraction. Each back end adds `stats[i]` to `table[f, nodes[i], codes[i, f]]` for every row
+histogram can be had by subtraction. Each back end adds `stats[i]` to `table[codes[i, f], f, nodes[i]]` for every row
 `i` and feature `f`. A row that should not count has statistics of 0.
 """
 
@@ -12,95 +12,100 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxens.core.arrays import add_rows, next_power_of_two, pad_rows, take, true_positions
+from jaxens.core.arrays import add_rows, next_power_of_two, pad_rows, take, take_cells, true_positions
 from jaxens.core.blocks import even_block
+from jaxens.trees.binning import Bins
 
 _GPU_CELLS = 2**20
 _TPU_BLOCK_VALUES = 2**24
+_MOST_LANES = 32
 
 
-def empty_table(n_features: int, n_nodes: int, n_bins: int, n_stats: int) -> Array:
-    return jnp.zeros((n_features, n_nodes, n_bins, n_stats), jnp.int32)
+def empty_table(n_bins: int, n_features: int, n_nodes: int, n_stats: int) -> Array:
+    return jnp.zeros((n_bins, n_features, n_nodes, n_stats), jnp.int32)
 
 
 @jax.jit
 def accumulate(table: Array, codes: Array, nodes: Array, stats: Array) -> Array:
-    """`table` (features, nodes, bins, stats) plus the rows: `codes` (rows, features), `stats` (rows, stats)."""
+    """`table` (bins, features, nodes, stats) plus the rows: `codes` (rows, features), `stats` (rows, stats)."""
     return lax.platform_dependent(
         table, codes, nodes, stats, cpu=scatter_by_feature, tpu=one_hot_matmul, default=replicated_scatter
     )
 
 
-@partial(jax.jit, static_argnames=("n_nodes", "n_bins"))
-def of_counted_rows(codes: Array, nodes: Array, stats: Array, counted: Array, n_nodes: int, n_bins: int) -> Array:
-    """A new table of only the `counted` rows."""
-    empty = empty_table(codes.shape[1], n_nodes, n_bins, stats.shape[1])
-
-    def masked(empty: Array, codes: Array, nodes: Array, stats: Array, counted: Array) -> Array:
-        return accumulate(empty, codes, nodes, jnp.where(counted[:, None], stats, 0))
-
-    return lax.platform_dependent(empty, codes, nodes, stats, counted, cpu=gather_and_scatter, default=masked)
+@partial(jax.jit, static_argnames="n_nodes")
+def of_counted_rows(bins: Bins, nodes: Array, stats: Array, counted: Array, n_used: Array, n_nodes: int) -> Array:
+    """A new table of only the `counted` rows, whose nodes are below `n_used`. Both node counts are powers of two."""
+    cpu, default = (partial(back_end, n_nodes=n_nodes) for back_end in (gather_and_scatter, mask_and_spread))
+    return lax.platform_dependent(bins, nodes, stats, counted, n_used, cpu=cpu, default=default)
 
 
-def gather_and_scatter(table: Array, codes: Array, nodes: Array, stats: Array, counted: Array) -> Array:
+def mask_and_spread(bins: Bins, nodes: Array, stats: Array, counted: Array, n_used: Array, n_nodes: int) -> Array:
+    """For accelerators. Near the root most of the table is idle, and serves as more copies against contention."""
+    spread = (jnp.arange(len(nodes), dtype=jnp.int32) * n_used + nodes) & (n_nodes - 1)
+    empty = empty_table(bins.width, bins.n_features, n_nodes, stats.shape[1])
+    table = accumulate(empty, bins.codes, spread, jnp.where(counted[:, None], stats, 0))
+    node = jnp.arange(n_nodes, dtype=jnp.int32)
+    for step in (n_nodes >> halvings for halvings in range(1, n_nodes.bit_length())):
+        folded = jnp.where((node < step)[None, None, :, None], table + jnp.roll(table, -step, 2), 0)
+        table = jnp.where(step >= n_used, folded, table)
+    return table
+
+
+def gather_and_scatter(bins: Bins, nodes: Array, stats: Array, counted: Array, n_used: Array, n_nodes: int) -> Array:
     """For CPUs: gather the counted rows in chunks, so that work follows their number, and scatter in lanes.
 
-    One scatter uses one core, and XLA shares out work only when 10 operations are ready. So each lane has its own
-    table. On two cores this is 1.5 times faster.
+    One scatter uses one core, and XLA shares out work only when 10 operations are ready. So each feature of a group
+    has a table of its own. On two cores this is 1.5 times faster.
     """
-    n_features, n_nodes, n_bins, n_stats = table.shape
-    chunk = even_block(len(codes), min(max(len(codes) // 16, 256), 2**14))
-    n_lanes = even_block(n_features, 19) if n_features >= 10 and chunk >= 2**11 else 1
-    lane_length = math.ceil(n_features / n_lanes)
-    positions, count = true_positions(counted, math.ceil(len(codes) / chunk) * chunk)
+    n_rows, n_stats, per_word = len(nodes), stats.shape[1], bins.codes_per_word
+    chunk = even_block(n_rows, min(max(n_rows // 8, 256), 2**14))
+    n_words = even_block(len(bins.words), _MOST_LANES // per_word)
+    n_lanes = min(n_words * per_word, bins.n_features)
+    positions, count = true_positions(counted, math.ceil(n_rows / chunk) * chunk)
 
-    def add_chunk(index: Array, lanes: list[Array]) -> list[Array]:
-        rows = lax.dynamic_slice_in_dim(positions, index * chunk, chunk)
-        is_real = index * chunk + jnp.arange(chunk) < count
-        own_codes, own_stats = take(codes, rows), jnp.where(is_real[:, None], take(stats, rows), 0)
-        first_cell = take(nodes, rows).astype(jnp.uint32) * n_bins
-        own_codes, first_cell = lax.optimization_barrier((own_codes, first_cell))
-
-        def add_features(step: Array, lanes: list[Array]) -> list[Array]:
-            start = first_cell + jnp.uint32(step) * (n_nodes * n_bins)
-            # Sorting changes nothing, but JAX 0.12 compiles a loop without such an operation into one serial kernel.
-            features = lax.sort(step * n_lanes + jnp.arange(n_lanes))
-            cells = [start + _column(own_codes, feature) for feature in features]
+    def of_group(first_word: Array | int) -> Array:
+        def add_chunk(index: Array, lanes: list[Array]) -> list[Array]:
+            rows = lax.dynamic_slice_in_dim(positions, index * chunk, chunk, allow_negative_indices=False)
+            is_real = index * chunk + jnp.arange(chunk) < count
+            own_stats, node = jnp.where(is_real[:, None], take(stats, rows), 0), take(nodes, rows).astype(jnp.uint32)
+            # One gather fetches several features, and costs as much as a scatter.
+            last = len(bins.words) - 1
+            words = [take_cells(bins.words, jnp.minimum(first_word + word, last), rows) for word in range(n_words)]
+            codes = [bins.code_in(words[lane // per_word], lane % per_word) for lane in range(n_lanes)]
+            cells = [code * n_nodes + (node & (n_nodes - 1)) for code in codes]
             return [add_rows(lane, index, own_stats) for lane, index in zip(lanes, cells, strict=True)]
 
-        return lax.fori_loop(0, lane_length, add_features, lanes)
+        lanes = [jnp.zeros((bins.width * n_nodes, n_stats), jnp.int32)] * n_lanes
+        lanes = lax.fori_loop(0, (count + chunk - 1) // chunk, add_chunk, lanes)
+        return jnp.concatenate([lane.reshape(bins.width, n_nodes * n_stats) for lane in lanes], 1)
 
-    lanes = [jnp.zeros((lane_length * n_nodes * n_bins, n_stats), jnp.int32)] * n_lanes
-    lanes = lax.fori_loop(0, (count + chunk - 1) // chunk, add_chunk, lanes)
-    by_feature = jnp.stack([lane.reshape(lane_length, -1) for lane in lanes], 1).reshape(-1, *table.shape[1:])
-    return table + by_feature[:n_features]
-
-
-def _column(codes: Array, feature: Array) -> Array:
-    """A feature past the end gives the last."""
-    return lax.dynamic_index_in_dim(codes, feature, 1, keepdims=False, allow_negative_indices=False)
+    if n_lanes == bins.n_features:
+        return of_group(0).reshape(bins.width, n_lanes, n_nodes, n_stats)
+    groups = lax.map(of_group, jnp.arange(0, len(bins.words), n_words))
+    return groups.swapaxes(0, 1).reshape(bins.width, -1, n_nodes, n_stats)[:, : bins.n_features]
 
 
 def scatter_by_feature(table: Array, codes: Array, nodes: Array, stats: Array) -> Array:
-    """For CPUs: one feature's table stays in cache, and no index array is built for all features at once."""
-    n_features, n_nodes, n_bins, n_stats = table.shape
-    first_cell = nodes.astype(jnp.uint32) * n_bins
+    """For CPUs: no index array is built for all features at once."""
+    _, n_features, n_nodes, n_stats = table.shape
 
     def add_feature(feature: Array, cells: Array) -> Array:
-        return add_rows(cells, jnp.uint32(feature) * (n_nodes * n_bins) + first_cell + _column(codes, feature), stats)
+        column = lax.dynamic_index_in_dim(codes, feature, 1, keepdims=False, allow_negative_indices=False)
+        place = column.astype(jnp.uint32) * n_features + jnp.uint32(feature)
+        return add_rows(cells, place * n_nodes + nodes.astype(jnp.uint32), stats)
 
     return lax.fori_loop(0, n_features, add_feature, table.reshape(-1, n_stats)).reshape(table.shape)
 
 
 def replicated_scatter(table: Array, codes: Array, nodes: Array, stats: Array, cells: int = _GPU_CELLS) -> Array:
     """For GPUs: atomic adds, with neighbouring rows sent to different copies of the table so that few collide."""
-    n_features, n_nodes, n_bins, n_stats = table.shape
-    size = n_features * n_nodes * n_bins
+    n_bins, n_features, n_nodes, n_stats = table.shape
+    size = n_bins * n_features * n_nodes
     n_copies = next_power_of_two(max(1, min(cells // size, len(codes) // (n_nodes * n_bins))))
     copy = jnp.arange(len(codes), dtype=jnp.int32) % n_copies
-    by_row = copy * size + nodes * n_bins
-    index = by_row[:, None] + jnp.arange(n_features, dtype=jnp.int32)[None] * (n_nodes * n_bins) + codes
-    index = jnp.where(stats.any(1, keepdims=True), index, n_copies * size)
+    place = codes.astype(jnp.int32) * n_features + jnp.arange(n_features, dtype=jnp.int32)[None]
+    index = jnp.where(stats.any(1, keepdims=True), (copy * size + nodes)[:, None] + place * n_nodes, n_copies * size)
     copies = jnp.zeros((n_copies * size, n_stats), jnp.int32)
     copies = copies.at[index].add(stats[:, None], mode="drop", wrap_negative_indices=False)
     return table + copies.reshape(n_copies, *table.shape).sum(0, dtype=jnp.int32)
@@ -108,7 +113,7 @@ def replicated_scatter(table: Array, codes: Array, nodes: Array, stats: Array, c
 
 def one_hot_matmul(table: Array, codes: Array, nodes: Array, stats: Array) -> Array:
     """For TPUs: no scatter. A byte is exact in bfloat16, and a block's sum of bytes is exact in float32."""
-    n_features, n_nodes, n_bins, n_stats = table.shape
+    n_bins, n_features, n_nodes, n_stats = table.shape
     block = max(8, min(len(codes), 2**15, _TPU_BLOCK_VALUES // max(n_features * n_bins, 4 * n_nodes * n_stats)))
     n_blocks = math.ceil(len(codes) / block)
     shifts = jnp.arange(0, 32, 8, dtype=jnp.int32)
@@ -118,7 +123,7 @@ def one_hot_matmul(table: Array, codes: Array, nodes: Array, stats: Array) -> Ar
         in_bytes = (stats[..., None] >> shifts[None, None]) & 255
         by_node = jax.nn.one_hot(nodes, n_nodes, dtype=jnp.int32)[:, :, None, None] * in_bytes[:, None]
         sums = jnp.einsum(
-            "rfb,rnsk->fnbsk",
+            "rfb,rnsk->bfnsk",
             jax.nn.one_hot(codes.astype(jnp.int32), n_bins, dtype=jnp.bfloat16),
             by_node.astype(jnp.bfloat16),
             precision="highest",
@@ -134,13 +139,18 @@ def one_hot_matmul(table: Array, codes: Array, nodes: Array, stats: Array) -> Ar
 
 def prefix_sums(table: Array, n_stats: int) -> Array:
     """Running sums over the bins of the first `n_stats` statistics: shape (bins, stats, features, nodes)."""
+    n_bins, n_features, n_nodes, _ = table.shape
 
     def scan_over_bins(table: Array) -> Array:
         # 4 times faster on CPU than `cumsum`.
-        by_bin = table[..., :n_stats].transpose(2, 3, 0, 1)
-        return lax.scan(lambda before, here: (before + here,) * 2, jnp.zeros_like(by_bin[0]), by_bin)[1]
+        def add_bin(before: Array, here: Array) -> tuple[Array, Array]:
+            return (before + here.T[:n_stats],) * 2
+
+        start = jnp.zeros((n_stats, n_features * n_nodes), jnp.int32)
+        sums = lax.scan(add_bin, start, table.reshape(n_bins, n_features * n_nodes, -1))[1]
+        return sums.reshape(n_bins, n_stats, n_features, n_nodes)
 
     def cumsum(table: Array) -> Array:
-        return jnp.cumsum(table[..., :n_stats], 2, dtype=jnp.int32).transpose(2, 3, 0, 1)
+        return jnp.cumsum(table[..., :n_stats], 0, dtype=jnp.int32).transpose(0, 3, 1, 2)
 
     return lax.platform_dependent(table, cpu=scan_over_bins, default=cumsum)

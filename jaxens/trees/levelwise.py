@@ -1,4 +1,9 @@
-"""The grower for shallow trees: all nodes of a level at once, in a complete heap."""
+"""The grower for shallow trees: level by level, in a complete heap.
+
+A level is searched a block of parents at a time. So one compiled loop serves every level, at a cost that follows its
+width. While the tree grows, a level lists the lighter child of every parent and then every heavier one, so that
+histograms move in long runs: on CPU, interleaving them as a heap does costs more than searching them.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,29 +11,48 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jaxens.core.arrays import pad_rows, take, take_rows
+from jaxens.core.arrays import next_power_of_two, put, take, take_rows
+from jaxens.core.blocks import tuned_for_cpu
+from jaxens.core.groups import sum_over_segments
+from jaxens.core.pytree import PyTree
 from jaxens.core.sums import segment_totals, total, weighted
-from jaxens.trees import histogram, randomness
+from jaxens.trees import histogram, oblivious, randomness
+from jaxens.trees.binning import MISSING
 from jaxens.trees.problem import Problem, Scale, magnitudes_of
-from jaxens.trees.split import Splits, best_splits, candidates_from_histogram, is_worthwhile
+from jaxens.trees.split import Splits, best_splits, candidates_from_sums, is_worthwhile
 from jaxens.trees.table import Nodes
+
+_CPU_BLOCK_CELLS = 2**15
+_ACCELERATOR_BLOCK_CELLS = 2**22
 
 
 class _Level(NamedTuple):
-    """The state before a level is split. Arrays over nodes are as wide as the widest level of the stage."""
+    """The state before a level is split. Arrays over nodes are as wide as the last level, or as the leaves.
+
+    Attributes:
+        node_of_row: Each row's node.
+        in_heap: Each node's number in the heap.
+        is_open: Whether each node may split.
+        seeds: Each node's random seed.
+        sums: (blocks, 2, bins, stats, features x parents), the `prefix_sums` of the level last searched.
+        heap: The `_records` so far.
+    """
 
     node_of_row: Array
+    in_heap: Array
     is_open: Array
     seeds: Array
-    lighter_child: Array
-    parent_histograms: Array
+    sums: Array
     heap: Array
 
 
-class _Counts(NamedTuple):
-    histograms: Array
+class _Counter(NamedTuple):
+    """For one level. `count(block, sums)` gives an entry of `sums`. The others are by node, or scalars."""
+
+    count: Callable[[Array, Array], Array]
     scale: Scale
     is_mixed: Array | bool
 
@@ -37,102 +61,170 @@ def grow_levelwise(problem: Problem) -> tuple[Nodes, Array]:
     """The tree, and the leaf of every row, those of weight 0 too."""
     depth, bins = problem.max_depth, problem.bins
     assert depth is not None
-    targets = jax.vmap(partial(problem.target, None))(problem.rows)
+    width, block = max(2 ** (depth - 1), 2), _block_size(problem)
     # Later rounds recover what one scale for the whole tree rounds away. A tree on its own has no second chance.
-    count = partial(_count_afresh, problem, targets) if problem.curvature is None else _subtractor(problem, targets)
+    counter = partial(_count_afresh, problem) if problem.curvature is None else _subtractor(problem)
+    n_blocks = width // 2 // block
+    n_kept = n_blocks if problem.is_oblivious else 0 if problem.curvature is None else n_blocks // 2 + 1
     state = _Level(
         node_of_row=jnp.zeros(problem.n_rows, jnp.int32),
-        is_open=jnp.ones(1, bool),
-        seeds=problem.seed[None],
-        lighter_child=jnp.zeros(1, jnp.int32),
-        parent_histograms=histogram.empty_table(bins.n_features, 1, bins.width, problem.padded_stats),
-        heap=jnp.zeros((2 ** (depth + 1) - 1, 4), jnp.int32),
+        in_heap=jnp.zeros(2 * width, jnp.int32),
+        is_open=jnp.arange(width) == 0,
+        seeds=jnp.full(width, problem.seed),
+        sums=jnp.zeros((n_kept, 2, bins.width, problem.n_stats, bins.n_features * block), jnp.int32),
+        heap=jnp.zeros((2 ** (depth + 1) - 1, 5), jnp.int32),
     )
-    for first, stop in _stages(depth):
-        split_level = partial(_split_level, problem, count)
-        state = lax.fori_loop(first, stop, split_level, _resize(state, 2 ** (stop - 1)))
-    feature, cut, missing_right, splits = state.heap.T
-    node = jnp.arange(len(splits), dtype=jnp.int32)
-    height = depth - (31 - lax.clz(node + 1))
-    left = jnp.where(splits > 0, 2 * node + 1, 2**depth - ((node + 1) << height))
-    return Nodes.from_cuts(bins, feature, cut, missing_right, left, depth), state.node_of_row
+    state = lax.fori_loop(jnp.int32(0), jnp.int32(depth), partial(_split_level, problem, counter), state)
+    feature, cut, missing_right, splits, _ = state.heap.T
+    leftmost_leaf = np.concatenate([np.arange(2**level) << depth - level for level in range(depth + 1)])
+    node, first_leaf = np.arange(len(splits)), 2**depth - 1
+    left = jnp.where(node < first_leaf if problem.is_oblivious else splits > 0, 2 * node + 1, -leftmost_leaf)
+    leaf = take(state.in_heap, state.node_of_row) - first_leaf
+    return Nodes.from_cuts(bins, feature, cut, missing_right, left, depth), leaf
 
 
-def _stages(depth: int) -> list[tuple[int, int]]:
-    """Ranges of levels that share one compiled loop. A level costs as much as its stage's widest, but compiles once."""
-    stops = [*range(depth, 3, -2)][::-1] or [depth]
-    return list(zip([0, *stops], stops, strict=False))
+def _block_size(problem: Problem) -> int:
+    """How many parents. Every block costs a pass over the rows, and one wider than its level wastes a search."""
+    cells = max(_CPU_BLOCK_CELLS, problem.n_rows // 4) if tuned_for_cpu() else _ACCELERATOR_BLOCK_CELLS
+    wanted = next_power_of_two(3 * cells // (problem.bins.n_features * problem.bins.width * problem.n_stats))
+    return max(1, min(wanted, 2 ** (problem.max_depth or 0) // 4))
 
 
-def _resize(state: _Level, width: int) -> _Level:
-    """Make room for `width` nodes and their children."""
-    missing = width - state.parent_histograms.shape[1]
-    return state._replace(
-        is_open=pad_rows(state.is_open, 2 * width),
-        seeds=pad_rows(state.seeds, 2 * width),
-        lighter_child=pad_rows(state.lighter_child, width),
-        parent_histograms=jnp.pad(state.parent_histograms, [(0, 0), (0, missing), (0, 0), (0, 0)]),
-    )
+def _split_level(problem: Problem, counter: Callable[[Array, _Level], _Counter], level: Array, state: _Level) -> _Level:
+    width, n_features = len(state.is_open), problem.bins.n_features
+    block, n_parents = _block_size(problem), _n_parents(level)
+    count, scale, is_mixed = counter(level, state)
+    may_split, n_blocks = state.is_open & is_mixed, (n_parents + block - 1) // block
+    is_last = (level + 1 == problem.max_depth) & (not problem.is_oblivious)
+
+    def nodes_of(parents: Array) -> tuple[Array, Array]:
+        """The children (sides, parents), and whether they exist."""
+        exists = jnp.broadcast_to(parents < n_parents, (2, len(parents)))
+        return jnp.arange(2, dtype=jnp.int32)[:, None] * n_parents + parents[None], exists
+
+    def scale_of(nodes: Array) -> Scale:
+        return Scale(*(take(unit, nodes) if unit.ndim else jnp.stack([unit] * 2) for unit in scale))
+
+    def search_block(step: Array, progress: tuple[Array, PyTree]) -> tuple[Array, PyTree]:
+        # Backwards, so that no block's sums overwrite those of parents that are still needed.
+        (sums, found), index = progress, n_blocks - 1 - step
+        nodes, exists = nodes_of(index * block + jnp.arange(block, dtype=jnp.int32))
+        left = count(index, sums)
+        if len(sums):
+            slot = jnp.where(is_last, len(sums) - 1, index)
+            sums = lax.dynamic_update_index_in_dim(sums, left, slot, 0, allow_negative_indices=False)
+        left = left.reshape(*left.shape[:-1], n_features, block)
+        if problem.is_oblivious:
+            units = jnp.where(exists, take(oblivious.gain_units(scale, may_split), nodes), 0)
+            return sums, oblivious.add_gains(found, problem, left, scale_of(nodes), units)
+        splits = jax.vmap(partial(_search, problem))(left, scale_of(nodes), take(state.seeds, nodes))
+        return sums, put(found, nodes, _records(problem, splits, take(may_split, nodes)), exists)
+
+    nothing = oblivious.no_gains(problem) if problem.is_oblivious else jnp.zeros((width, 5), jnp.int32)
+    sums, records = lax.fori_loop(jnp.int32(0), n_blocks, search_block, (state.sums, nothing))
+    if problem.is_oblivious:
+        node = jnp.arange(width, dtype=jnp.int32)
+        side, parent = jnp.minimum(node // n_parents, 1), node % n_parents
+
+        def of_feature(feature: Array) -> Array:
+            return sums[parent // block, side, :, :, feature * block + parent % block].transpose(1, 2, 0)
+
+        splits = oblivious.shared_split(problem, records, of_feature, scale, may_split, state.seeds[0])
+        records = _records(problem, splits, may_split)
+    return _descend(problem, state._replace(sums=sums), level, records)
 
 
-def _split_level(problem: Problem, count: Callable[[_Level], _Counts], level: Array, state: _Level) -> _Level:
-    node, width = state.node_of_row, len(state.lighter_child)
-    histograms, scale, is_mixed = count(state)
-    splits = _search(problem, histograms, scale, state.seeds[:width])
-    accepted = state.is_open[:width] & is_mixed & is_worthwhile(problem, splits)
-    splits = splits._replace(
-        cut=jnp.where(accepted, splits.cut, problem.bins.width), missing_right=accepted & splits.missing_right
-    )
-    own = take_rows(splits, node)
-    codes = jnp.take_along_axis(problem.bins.codes, own.feature[:, None], 1, mode="promise_in_bounds")[:, 0]
-    records = jnp.stack([splits.feature, splits.cut, splits.missing_right, accepted], 1).astype(jnp.int32)
+def _n_parents(level: Array) -> Array:
+    """The root counts as a lighter child."""
+    return jnp.maximum((1 << level) >> 1, 1)
+
+
+def _search(problem: Problem, left: Array, scale: Scale, seeds: Array) -> Splits:
+    n_features = problem.bins.n_features
+    rank = randomness.feature_ranks(seeds, n_features) if problem.draws_features else None
+    draws = randomness.threshold_draws(seeds, jnp.arange(n_features)[:, None]) if problem.random_thresholds else None
+    return best_splits(problem, candidates_from_sums(left), scale, rank, draws)
+
+
+def _records(problem: Problem, splits: Splits, may_split: Array) -> Array:
+    """For each node: feature, cut, missing side, whether it splits, and whether its right child is the lighter."""
+    accepted = may_split & is_worthwhile(problem, splits)
+    right_is_lighter = ~accepted | (splits.right_weight < splits.left_weight)
+    cut = jnp.where(accepted, splits.cut, problem.bins.width - 1)
+    fields = [splits.feature, cut, accepted & splits.missing_right, accepted, right_is_lighter]
+    return jnp.stack(fields, -1).astype(jnp.int32)
+
+
+def _descend(problem: Problem, state: _Level, level: Array, records: Array) -> _Level:
+    """Send every row to a child. The rows of a node that does not split all go left."""
+    feature, cut, missing_right, accepted, right_is_lighter = records.T
+    node, position = state.node_of_row, jnp.arange(len(state.in_heap), dtype=jnp.int32)
+    # Gathers are most of this pass, so a node's rule is one number.
+    rule = take(cut << 2 | missing_right << 1 | right_is_lighter, node)
+    code = problem.bins.code_of(take(feature, node))
+    right = (code > rule >> 2) | ((code == MISSING) & (rule & 2 > 0))
+    parent, is_heavier = position & ((1 << level) - 1), position >> level
+    side, width = (take(right_is_lighter, parent) ^ is_heavier) & 1, len(records)
+    is_open = (take(accepted, parent) > 0) & (is_heavier < 2)
+    if problem.is_oblivious:
+        # A node that sat this level out may take the next level's split.
+        is_open |= take(state.is_open, parent) & (is_heavier == 1)
     return _Level(
-        node_of_row=2 * node + own.goes_right(codes),
-        is_open=jnp.repeat(accepted, 2),
-        seeds=randomness.child_seeds(state.seeds[:width]).ravel(),
-        lighter_child=(~accepted | (splits.right_weight < splits.left_weight)).astype(jnp.int32),
-        parent_histograms=histograms,
-        # Records past the level's end are overwritten by the next level.
-        heap=lax.dynamic_update_slice_in_dim(state.heap, records, (1 << level) - 1, 0),
+        node_of_row=node + (((rule ^ right) & 1) << level),
+        in_heap=2 * take(state.in_heap, parent) + 1 + side,
+        is_open=is_open[:width],
+        seeds=randomness.child_seeds(state.seeds)[parent, side][:width],
+        sums=state.sums,
+        heap=put(state.heap, state.in_heap[:width], records, position[:width] < 1 << level),
     )
 
 
-def _subtractor(problem: Problem, targets: Array) -> Callable[[_Level], _Counts]:
+def _subtractor(problem: Problem) -> Callable[[Array, _Level], _Counter]:
     """Under one scale for all nodes, count the rows of each lighter child, and get its sibling by subtraction."""
+    targets = jax.vmap(partial(problem.target, None))(problem.rows)
     sizes = magnitudes_of(problem.curvature, targets)
     scale = Scale.of(jnp.stack([total(weighted(size, problem.weights)) for size in sizes]))
     stats = problem.quantize(problem.weights, problem.curvature, targets, scale)
 
-    def count(state: _Level) -> _Counts:
-        width = len(state.lighter_child)
-        n_parents, parent = max(width // 2, 1), state.node_of_row >> 1
-        counted = ((state.node_of_row & 1) == take(state.lighter_child, parent)) & (problem.weights > 0)
-        light = histogram.of_counted_rows(problem.bins.codes, parent, stats, counted, n_parents, problem.bins.width)
-        heavy = state.parent_histograms[:, :n_parents] - light
-        is_light = state.lighter_child[:n_parents, None] == jnp.arange(2)[None]
-        children = jnp.where(is_light[None, :, :, None, None], light[:, :, None], heavy[:, :, None])
-        return _Counts(children.reshape(len(light), -1, *light.shape[2:])[:, :width], scale, True)
+    def count(level: Array, state: _Level, index: Array, sums: Array) -> Array:
+        node, block, n_parents = state.node_of_row, _block_size(problem), _n_parents(level)
+        counted = (node >> (block.bit_length() - 1) == index) & (node < n_parents) & (problem.weights > 0)
+        table = histogram.of_counted_rows(problem.bins, node, stats, counted, jnp.minimum(n_parents, block), block)
+        light = histogram.prefix_sums(table, problem.n_stats).reshape(sums.shape[2:])
+        return jnp.stack([light, _parent_sums(sums, index, level, block) - light])
 
-    return count
+    return lambda level, state: _Counter(partial(count, level, state), scale, True)
 
 
-def _count_afresh(problem: Problem, targets: Array, state: _Level) -> _Counts:
+def _parent_sums(sums: Array, index: Array, level: Array, block: int) -> Array:
+    """The sums of a block of parents, from where the previous level left them."""
+    n_parents = _n_parents(level)
+    side, earlier = jnp.divmod(index, jnp.maximum(n_parents // 2 // block, 1))
+
+    def merged() -> Array:
+        """Near the root, the heavier children fit into the gaps after the lighter ones."""
+        return sums[0, 0] + jnp.roll(sums[0, 1], n_parents // 2, -1)
+
+    return lax.cond((n_parents > 1) & (n_parents <= block), merged, lambda: sums[earlier, side])
+
+
+def _count_afresh(problem: Problem, level: Array, state: _Level) -> _Counter:
     """Count every node's rows under its own origin and scale."""
-    node, width, counted = state.node_of_row, len(state.lighter_child), problem.weights > 0
+    node, width, n_parents = state.node_of_row, len(state.is_open), _n_parents(level)
+    local = problem.localize(sum_over_segments(problem.rows, problem.weights, node, width))
+    targets, has_weight = jax.vmap(problem.target)(take_rows(local, node), problem.rows), problem.weights > 0
     row, last = jnp.arange(len(node), dtype=jnp.int32), len(node) - 1
-    first = take(take(targets, jnp.full(width, last, jnp.int32).at[node].min(jnp.where(counted, row, last))), node)
+    first = take(take(targets, jnp.full(width, last, jnp.int32).at[node].min(jnp.where(has_weight, row, last))), node)
     sizes = problem.survey(None, targets, first)
     scale, is_mixed = Scale.and_mixedness(segment_totals(weighted(sizes, problem.weights), node, width))
     stats = problem.quantize(problem.weights, None, problem.centred(targets, first), take_rows(scale, node))
-    histograms = histogram.of_counted_rows(problem.bins.codes, node, stats, counted, width, problem.bins.width)
-    return _Counts(histograms, scale, is_mixed)
 
+    def count(index: Array, sums: Array) -> Array:
+        block, parent = _block_size(problem), node & (n_parents - 1)
+        counted, n_used = has_weight & (parent // block == index), 2 * jnp.minimum(n_parents, block)
+        slot = 2 * parent + (node >= n_parents)
+        table = histogram.of_counted_rows(problem.bins, slot, stats, counted, n_used, 2 * block)
+        both = histogram.prefix_sums(table, problem.n_stats)
+        return jnp.stack([both[..., side::2].reshape(sums.shape[2:]) for side in (0, 1)])
 
-def _search(problem: Problem, histograms: Array, scale: Scale, seeds: Array) -> Splits:
-    n_features = problem.bins.n_features
-    rank = draws = None
-    if problem.draws_features:
-        rank = jnp.argsort(jnp.argsort(-randomness.feature_priorities(seeds, n_features))).T
-    if problem.random_thresholds:
-        draws = randomness.threshold_draws(seeds, jnp.arange(n_features)[:, None])
-    return best_splits(problem, candidates_from_histogram(histograms, problem.n_stats), scale, rank, draws)
+    return _Counter(count, scale, is_mixed)

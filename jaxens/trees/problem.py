@@ -70,6 +70,7 @@ class Problem(Struct):
     max_leaves: int | None = static()
     n_drawn: int = static()
     random_thresholds: bool = static(default=False)
+    is_oblivious: bool = static(default=False)
     oblique: Oblique | None = None
 
     @property

@@ -19,6 +19,11 @@ def feature_priorities(seeds: Array, n_features: int) -> Array:
     return lax.bitcast_convert_type(_FIRST_PRIORITY | random_bits | feature, jnp.float32)
 
 
+def feature_ranks(seeds: Array, n_features: int) -> Array:
+    """The order (features, nodes) in which each node draws the features."""
+    return jnp.argsort(jnp.argsort(-feature_priorities(seeds, n_features))).T
+
+
 def threshold_draws(seeds: Array, features: Array) -> Array:
     """Uniform numbers in [0, 1), shaped like `features`: (features, nodes)."""
     return (_hash(~seeds[None], features.astype(jnp.uint32)) >> 8).astype(jnp.float32) * 2.0**-24

@@ -6,11 +6,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxens.trees.binning import MISSING
-from jaxens.trees.histogram import prefix_sums
 from jaxens.trees.problem import Problem, Scale
 
 # Gains this close are a tie, settled by order: rounding must not choose between splits that are equally good.
-_TIE = 1e-5
+TIE = 1e-5
 _NO_CUT = 2**20
 
 
@@ -29,6 +28,15 @@ class Candidates(NamedTuple):
     missing: Array
     whole: Array
 
+    def side_by_side(self) -> "Candidates":
+        """A histogram's features as if they were more nodes. One long axis makes the search 3 times faster on CPU."""
+        left = self.left.reshape(*self.left.shape[:2], 1, -1)
+        return candidates_from_sums(left)
+
+    def sides(self, problem: Problem) -> list[Array]:
+        """The sums on the left if missing values go right, and then, if there may be any, if they go left."""
+        return [self.left - self.missing[None], self.left] if problem.bins.may_be_missing else [self.left]
+
 
 class Splits(NamedTuple):
     """One entry a node. `gain` is the fall in squared error, and -inf if no candidate was allowed."""
@@ -44,8 +52,8 @@ class Splits(NamedTuple):
         return jnp.where(codes == MISSING, self.missing_right, codes > self.cut)
 
 
-def candidates_from_histogram(table: Array, n_stats: int) -> Candidates:
-    left = prefix_sums(table, n_stats)
+def candidates_from_sums(left: Array) -> Candidates:
+    """From a histogram's `prefix_sums`."""
     return Candidates(jnp.arange(len(left), dtype=jnp.int32)[:, None, None], left, left[MISSING], left[-1, :, 0])
 
 
@@ -73,40 +81,61 @@ def best_splits(
             split. None if they all compete.
         draws: (features, nodes), uniform numbers that pick each feature's only cut. None to try every cut.
     """
-    cuts, left, missing, whole = candidates
-    n_features, n_nodes = missing.shape[1:]
-    value_weights = left[:, 0] - missing[None, 0]
-    allowed = value_weights > 0
-    if draws is not None:
-        drawn = _random_cuts(cuts, value_weights, whole[None, 0] - missing[0], draws)
-        allowed &= cuts == jnp.where(cuts <= drawn[None], cuts, 0).max(0, keepdims=True)
-    sides = [left - missing[None], left] if problem.bins.may_be_missing else [left]
-    gains = [jnp.where(allowed, _separation(problem, side, whole, scale), -jnp.inf) for side in sides]
-    feature, best = _best_feature(jnp.maximum(gains[0], gains[-1]).max(0), rank, problem.n_drawn)
+    n_features, n_nodes = candidates.missing.shape[1:]
+    wide = candidates.side_by_side() if scale.weight.ndim == 0 else candidates
+    wide_draws = None if draws is None else draws.reshape(wide.missing.shape[1:])
+    gains = gains_of(problem, wide, scale, wide_draws)[0]
+    feature = best_feature(jnp.maximum(gains[0], gains[-1]).max(0).reshape(n_features, -1), rank, problem.n_drawn)
 
     def chosen(array: Array) -> Array:
-        """Take the chosen feature from the last two axes."""
-        return jnp.broadcast_to(array, (*array.shape[:-2], n_features, n_nodes))[..., feature, jnp.arange(n_nodes)]
+        """Keep each node's own feature, on the last two axes."""
+        if array.shape[-2] == 1:
+            return array
+        cells = array.reshape(*array.shape[:-2], -1)
+        place = feature * n_nodes + jnp.arange(n_nodes, dtype=jnp.int32)
+        return cells.at[..., None, place].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
-    cuts, value_weights, missing_weight = chosen(cuts), chosen(value_weights), chosen(missing[0])
-    first_ties = [jnp.where(chosen(gain) >= best[None] * (1 - _TIE), cuts, _NO_CUT).min(0) for gain in gains]
+    own = Candidates(*map(chosen, candidates[:3]), candidates.whole)
+    gains, drawn = gains_of(problem, own, scale, None if draws is None else chosen(draws))
+    cuts, whole, missing_weight = own.cuts[:, 0], own.whole, own.missing[0, 0]
+    value_weights, best = own.left[:, 0, 0] - missing_weight[None], jnp.maximum(gains[0], gains[-1]).max((0, 1))
+    first_ties = [jnp.where(gain[:, 0] >= best[None] * (1 - TIE), cuts, _NO_CUT).min(0) for gain in gains]
     missing_right = first_ties[0] < _NO_CUT
     cut = jnp.where(missing_right, first_ties[0], first_ties[-1])
     below = jnp.where(cuts <= cut[None], value_weights, 0).max(0)
     above = whole[0] - missing_weight - below
     next_code = jnp.where(value_weights > below[None], cuts, _NO_CUT).min(0)
     # Cutting in the middle of the empty bins generalises best. With no value above, even unseen ones go left.
-    cut = (cut + next_code - 1) // 2 if draws is None else chosen(drawn)
+    cut = (cut + next_code - 1) // 2 if drawn is None else drawn[0]
     cut = jnp.where(above > 0, cut, problem.bins.width - 1)
-    missing_right = jnp.where(missing_weight > 0, missing_right, above > below * (1 + _TIE))
+    missing_right = jnp.where(missing_weight > 0, missing_right, above > below * (1 + TIE))
     left_weight = below + jnp.where(missing_right, 0, missing_weight)
-    unscaled = best - _penalty(problem, whole, scale)
-    # For tiny targets the product underflows, but its sign must survive.
-    size = jnp.abs(unscaled) * (scale.target / scale.curvature) * scale.target
-    gain = jnp.where(best > -jnp.inf, jnp.sign(unscaled) * jnp.maximum(size, jnp.finfo(size.dtype).tiny), -jnp.inf)
+    gain = true_gain(problem, best, whole, scale)
     return Splits(
         feature, cut, missing_right, gain, left_weight * scale.weight, (whole[0] - left_weight) * scale.weight
     )
+
+
+def gains_of(
+    problem: Problem, candidates: Candidates, scale: Scale, draws: Array | None
+) -> tuple[list[Array], Array | None]:
+    """The `separation` of each of the `sides`, or -inf where a cut is not allowed; and the cuts drawn, if any."""
+    cuts, left, missing, whole = candidates
+    value_weights, drawn = left[:, 0] - missing[None, 0], None
+    allowed = value_weights > 0
+    if draws is not None:
+        drawn = _random_cuts(cuts, value_weights, whole[None, 0] - missing[0], draws)
+        allowed &= cuts == jnp.where(cuts <= drawn[None], cuts, 0).max(0, keepdims=True)
+    apart = [separation(problem, side, whole, scale) for side in candidates.sides(problem)]
+    return [jnp.where(allowed, each, -jnp.inf) for each in apart], drawn
+
+
+def true_gain(problem: Problem, apart: Array, whole: Array, scale: Scale) -> Array:
+    """Each node's gain in the targets' units, from its split's `separation`."""
+    unscaled = apart - penalty(problem, whole, scale)
+    # For tiny targets the product underflows, but its sign must survive.
+    size = jnp.abs(unscaled) * (scale.target / scale.curvature) * scale.target
+    return jnp.where(apart > -jnp.inf, jnp.sign(unscaled) * jnp.maximum(size, jnp.finfo(size.dtype).tiny), -jnp.inf)
 
 
 def is_worthwhile(problem: Problem, splits: Splits) -> Array:
@@ -116,34 +145,35 @@ def is_worthwhile(problem: Problem, splits: Splits) -> Array:
     return splits.gain > 0
 
 
-def _separation(problem: Problem, left: Array, whole: Array, scale: Scale) -> Array:
-    """The gain but for `_penalty`, from the children's difference: subtracting their scores would cancel digits."""
+def separation(problem: Problem, left: Array, whole: Array, scale: Scale) -> Array:
+    """The gain but for `penalty`, from the children's difference: subtracting their scores would cancel digits."""
     right = whole[None, :, None] - left
     first_target = problem.n_stats - problem.loss.n_scores
     l2 = jnp.broadcast_to(problem.l2 / scale.curvature, whole.shape[1:])[None, None]
     least = jnp.broadcast_to(problem.min_leaf_weight * (1 - 1e-6) / scale.weight, whole.shape[1:])[None, None]
     left_pull, right_pull = left[:, first_target - 1] + l2, right[:, first_target - 1] + l2
     gap = left[:, first_target:] / left_pull[:, None] - right[:, first_target:] / right_pull[:, None]
-    separation = jnp.sum(gap**2, 1) * (left_pull * right_pull / (left_pull + right_pull))
+    apart = jnp.sum(gap**2, 1) * (left_pull * right_pull / (left_pull + right_pull))
     is_large_enough = jnp.minimum(left[:, 0], right[:, 0]) >= jnp.maximum(least, 1)
-    return jnp.where(is_large_enough & (separation >= 0), separation, -jnp.inf)
+    return jnp.where(is_large_enough & (apart >= 0), apart, -jnp.inf)
 
 
-def _penalty(problem: Problem, whole: Array, scale: Scale) -> Array:
+def penalty(problem: Problem, whole: Array, scale: Scale) -> Array:
     """What it costs to pay `l2` on two leaves in place of one."""
     first_target = problem.n_stats - problem.loss.n_scores
     l2, pull = problem.l2 / scale.curvature, whole[first_target - 1]
     return jnp.sum(whole[first_target:].astype(l2.dtype) ** 2, 0) / (pull + l2) * (l2 / (pull + 2 * l2))
 
 
-def _best_feature(gains: Array, rank: Array | None, n_drawn: int) -> tuple[Array, Array]:
+def best_feature(gains: Array, rank: Array | None, n_drawn: int) -> Array:
+    """From `gains` (features, nodes), each node's best feature in its first draw that has any."""
     if rank is None:
         rank = jnp.arange(len(gains))[:, None]
     else:
         first_usable_draw = jnp.where(gains > -jnp.inf, rank // n_drawn, len(gains)).min(0, keepdims=True)
         gains = jnp.where(rank // n_drawn == first_usable_draw, gains, -jnp.inf)
-    feature = jnp.where(gains >= gains.max(0, keepdims=True) * (1 - _TIE), rank, len(gains)).argmin(0)
-    return feature.astype(jnp.int32), gains[feature, jnp.arange(gains.shape[1])]
+    is_best = gains >= gains.max(0, keepdims=True) * (1 - TIE)
+    return jnp.where(is_best, rank, len(gains)).argmin(0).astype(jnp.int32)
 
 
 def _random_cuts(cuts: Array, value_weights: Array, all_values: Array, draws: Array) -> Array:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from jaxens.trees import histogram
+from jaxens.trees.binning import Bins
 from tests import reference
 
 pytestmark = pytest.mark.core
@@ -16,7 +17,7 @@ def problem(n_rows, n_features, n_nodes, n_bins, n_stats):
     stats = rng.integers(-(2**30) // n_rows, 2**30 // n_rows, (n_rows, n_stats), np.int32)
     stats[::3] = 0
     return (
-        histogram.empty_table(n_features, n_nodes, n_bins, n_stats) + 7,
+        histogram.empty_table(n_bins, n_features, n_nodes, n_stats) + 7,
         codes,
         rng.integers(0, n_nodes, n_rows, np.int32),
         stats,
@@ -30,22 +31,26 @@ def test_each_back_end_is_exact(back_end, shape):
     np.testing.assert_array_equal(jax.jit(back_end)(table, *rows), 7 + reference.histogram(*rows, *shape[2:4]))
 
 
-@pytest.mark.parametrize("shape", [(700, 3, 2, 9, 4), (33_000, 21, 2, 9, 2)], ids=["one-lane", "uneven-lanes"])
-def test_only_counted_rows_are_gathered(shape):
-    table, codes, nodes, stats = problem(*shape)
-    counted = np.random.default_rng(0).random(len(codes)) < 0.2
-    expected = reference.histogram(codes[counted], nodes[counted], stats[counted], *shape[2:4])
-    np.testing.assert_array_equal(
-        jax.jit(histogram.gather_and_scatter)(table, codes, nodes, stats, counted), 7 + expected
-    )
-    np.testing.assert_array_equal(histogram.of_counted_rows(codes, nodes, stats, counted, *shape[2:4]), expected)
+@pytest.mark.parametrize(
+    "shape",
+    [(700, 3, 8, 9, 4), (3000, 37, 4, 9, 2), (300, 5, 2, 700, 4)],
+    ids=["one-group", "two-groups", "wide-codes"],
+)
+def test_only_counted_rows_are_summed(shape):
+    _, codes, nodes, stats = problem(*shape)
+    _, n_features, n_nodes, n_bins, _ = shape
+    counted, nodes = np.random.default_rng(0).random(len(codes)) < 0.2, nodes % 2
+    bins = Bins.of(jnp.asarray(codes), jnp.zeros((n_features, n_bins)))
+    expected = reference.histogram(codes[counted], nodes[counted], stats[counted], n_nodes, n_bins)
+    for back_end in histogram.of_counted_rows, histogram.gather_and_scatter, histogram.mask_and_spread:
+        table = jax.jit(back_end, static_argnames="n_nodes")(bins, nodes, stats, counted, n_nodes=n_nodes, n_used=2)
+        np.testing.assert_array_equal(table, expected)
 
 
 def test_prefix_sums():
-    table = np.random.default_rng(0).integers(-(2**20), 2**20, (3, 2, 17, 4), np.int32)
-    np.testing.assert_array_equal(
-        histogram.prefix_sums(jnp.asarray(table), 3), table[..., :3].cumsum(2).transpose(2, 3, 0, 1)
-    )
+    table = np.random.default_rng(0).integers(-(2**20), 2**20, (17, 3, 2, 4), np.int32)
+    expected = table[..., :3].cumsum(0).transpose(0, 3, 1, 2)
+    np.testing.assert_array_equal(histogram.prefix_sums(jnp.asarray(table), 3), expected)
 
 
 def test_each_accelerator_gets_its_own_back_end():
