@@ -6,20 +6,15 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-from common import make_data, print_header, print_row, print_setup, race, timed
-from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
+from common import fit, make_data, print_header, print_row, print_setup, race, sweep_inputs, sweep_loss
 from sklearn.metrics import log_loss
 
 import jaxens as je
 from jaxens.trees import histogram
 
 
-def fit(learner, X, y):
-    return je.fit(jax.random.key(0), learner, X, y, loss=je.losses.logistic())
-
-
-def agreement(n_rows):
-    X, y = make_data(n_rows)
+def agreement(scale):
+    X, y = make_data(int(20_000 * scale))
     print_header("model", "two fits are identical", "largest difference from CPU")
     for name, learner in (
         ("10 boosted trees", je.gradient_boosting(n_rounds=10)),
@@ -29,9 +24,12 @@ def agreement(n_rows):
         with jax.default_device(jax.devices("cpu")[0]):
             on_cpu = fit(learner, X, y)(X)
         print_row(name, np.array_equal(first, second), f"{np.abs(first - on_cpu).max():.1g}")
+        assert np.array_equal(first, second), "the fit does not repeat itself"
+        assert np.abs(first - on_cpu).mean() < 0.01, "the fit differs from the CPU's by more than rounding explains"
 
 
-def histograms(n_rows, n_features=28):
+def histograms(scale, n_features=28):
+    n_rows, rng = int(4_000_000 * scale), np.random.default_rng(0)
     back_ends = {
         "GPU": histogram.replicated_scatter,
         "GPU, one copy": partial(histogram.replicated_scatter, cells=1),
@@ -39,48 +37,55 @@ def histograms(n_rows, n_features=28):
         "TPU": histogram.one_hot_matmul,
     }
     jitted = {name: jax.jit(back_end) for name, back_end in back_ends.items()}
+    block = jnp.zeros(64 * n_rows, jnp.int32)
+    bandwidth = 2 * block.nbytes / race({"copy": partial(jax.jit(jnp.negative), block)}, 5)[2]["copy"]
+    print(f"\nMemory bandwidth: {bandwidth / 1e9:.0f} GB/s. In brackets is the share of it at which rows are read.")
     print_header(f"ms for {n_rows:,} x {n_features}", *(f"{name} back end" for name in back_ends))
-    rng = np.random.default_rng(0)
-    for n_nodes, n_values in (1, 256), (16, 256), (256, 256), (1, 2), (16, 2):
+    for n_nodes, n_values in (1, 256), (1, 2), (64, 256):
         codes = rng.integers(0, n_values, (n_rows, n_features), np.uint8)
         rows = codes, rng.integers(0, n_nodes, n_rows, np.int32), rng.integers(1, 100, (n_rows, 3), np.int32)
-        arguments = histogram.empty_table(n_features, n_nodes, 256, 3), *map(jnp.asarray, rows)
+        arguments = histogram.empty_table(256, n_features, n_nodes, 3), *map(jnp.asarray, rows)
         tables, _, times = race({name: partial(run, *arguments) for name, run in jitted.items()}, 3)
         assert all(np.array_equal(table, tables["GPU"]) for table in tables.values())
-        print_row(f"{n_nodes} nodes, {n_values} values", *(f"{1000 * seconds:.2f}" for seconds in times.values()))
+        floor = sum(each.nbytes for each in rows) / bandwidth
+        cells = (f"{1000 * seconds:.2f} ({floor / seconds:.1%})" for seconds in times.values())
+        print_row(f"{n_nodes} nodes, {n_values} values", *cells)
 
 
 def fits(scale):
-    def boosters(depth):
-        peer = HistGradientBoostingClassifier(max_depth=depth, max_leaf_nodes=None, early_stopping=False)
-        return f"boost 100 trees of depth {depth}", je.gradient_boosting(max_depth=depth), peer
-
-    forests = "forest of 100 full trees", je.random_forest(), RandomForestClassifier(n_jobs=-1)
-    print_header("work", "seconds", "first call, extra", "log loss", "scikit-learn on the host, seconds", "log loss")
-    for (name, learner, peer), n_rows, n_features in (
-        (boosters(6), 200_000, 28),
-        (boosters(6), 1_000_000, 28),
-        (boosters(10), 10_000_000, 8),
-        (forests, 20_000, 28),
-        (forests, 200_000, 28),
+    n_members = max(int(1000 * scale), 2)
+    print_header("work", "seconds", "first call, extra", "test log loss")
+    for name, learner, n_rows, n_features in (
+        ("100 trees of depth 6", je.gradient_boosting(), 100_000, 28),
+        ("100 trees of depth 6", je.gradient_boosting(), 1_000_000, 28),
+        ("100 trees of depth 10", je.gradient_boosting(max_depth=10), 10_000_000, 8),
+        (f"forest of {n_members:,} full trees", je.random_forest(n_members=n_members), 20_000, 28),
     ):
         (X, y), (X_test, y_test) = make_data(int(n_rows * scale), n_features), make_data(20_000, n_features, seed=1)
-        models, first, times = race({"ours": partial(fit, learner, X, y)}, 3)
-        peer_seconds = timed(partial(peer.fit, X, y))[1]
-        ours = (
-            f"{times['ours']:.2f}",
-            f"{first['ours'] - times['ours']:.0f}",
-            f"{log_loss(y_test, models['ours'](X_test)):.4f}",
-        )
-        theirs = f"{peer_seconds:.2f}", f"{log_loss(y_test, peer.predict_proba(X_test)):.4f}"
-        print_row(f"{name}, {len(X):,} x {n_features}", *ours, *theirs)
+        model = report(f"{name}, {len(X):,} x {n_features}", partial(fit, learner, X, y))
+        print_row(*model[1:], f"{log_loss(y_test, model[0](X_test)):.4f}")
+
+
+def sweep(scale):
+    X, y = make_data(2000)
+    inputs = sweep_inputs(max(int(200 * scale), 1), len(X))
+    run = partial(jax.jit(jax.vmap(sweep_loss, (None, None, 0, 0, 0))), X, y, *inputs)
+    print_header("work", "seconds", "first call, extra", "best held-out log loss")
+    losses, *cells = report(f"sweep of {len(inputs[0]):,} fits, 100 trees of depth 6, 2,000 x 28", run)
+    print_row(*cells, f"{losses.reshape(-1, 5).mean(1).min():.4f}")
+
+
+def report(work, run):
+    results, first, times = race({work: run}, 3)
+    return results[work], work, f"{times[work]:.2f}", f"{first[work] - times[work]:.0f}"
 
 
 if __name__ == "__main__":
+    parts = {part.__name__: part for part in (fits, histograms, sweep, agreement)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--scale", type=float, default=1, help="a factor on the numbers of rows")
-    scale = parser.parse_args().scale
+    parser.add_argument("--only", choices=parts, nargs="+", default=list(parts))
+    parser.add_argument("--scale", type=float, default=1, help="a factor on the numbers of rows, members and fits")
+    args = parser.parse_args()
     print_setup("scikit-learn")
-    histograms(int(4_000_000 * scale))
-    fits(scale)
-    agreement(int(20_000 * scale))
+    for name in args.only:
+        parts[name](args.scale)

@@ -8,6 +8,8 @@ import time
 import jax
 import numpy as np
 
+import jaxens as je
+
 
 def make_data(n_rows, n_features=28, seed=0):
     """A noisy binary task on normal features, with interactions. Columns after the 16th are irrelevant."""
@@ -16,6 +18,23 @@ def make_data(n_rows, n_features=28, seed=0):
     log_odds = X[:, 0] * X[:, 1] + np.sin(2 * X[:, 2]) + X[:, 4] * (X[:, 3] > 0.5) + np.abs(X[:, 5]) / 2 - 0.4
     log_odds += 0.3 * X[:, 6:16].sum(1)
     return X, (rng.logistic(size=n_rows) < log_odds).astype(np.float32)
+
+
+def fit(learner, X, y, **options):
+    return je.fit(jax.random.key(0), learner, X, y, **{"loss": je.losses.logistic(), **options})
+
+
+def sweep_inputs(n_settings, n_rows):
+    """For each of 5 folds of each setting: the rate, the penalty, and which rows train."""
+    rng = np.random.default_rng(0)
+    rates, penalties = (np.geomspace(*ends, n_settings, dtype=np.float32) for ends in ((0.02, 0.2), (0.3, 30)))
+    trains = np.arange(n_rows)[None] % 5 != np.arange(5)[:, None]
+    return rates.repeat(5), rng.permutation(penalties).repeat(5), np.tile(trains, (n_settings, 1))
+
+
+def sweep_loss(X, y, rate, penalty, trains):
+    learner = je.gradient_boosting(learning_rate=rate, l2=penalty, min_leaf_weight=20)
+    return je.evaluate(fit(learner, X, y, weights=trains), X, y, ~trains)
 
 
 def timed(run):

@@ -10,7 +10,7 @@ import pandas as pd
 
 import jaxens as je
 
-REGRESSIONS = {"california", "bike_hourly", "diamonds", "concrete", "power_plant"}
+REGRESSIONS = {"california", "bike_hourly", "diamonds", "flights", "concrete", "power_plant"}
 LEADING_TRAINING_ROWS = {"adult": 32_561, "letter": 16_000}
 
 

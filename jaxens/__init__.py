@@ -39,6 +39,7 @@ from jaxens.learners.mlp import mlp
 from jaxens.learners.neighbors import neighbors
 from jaxens.learners.network import network
 from jaxens.learners.oblique import oblique_stump, oblique_tree
+from jaxens.learners.oblivious import oblivious_tree
 from jaxens.learners.svm import svm
 from jaxens.learners.tree import stump, tree
 from jaxens.learners.user import learner
@@ -87,6 +88,7 @@ __all__ = [
     "oblique_forest",
     "oblique_stump",
     "oblique_tree",
+    "oblivious_tree",
     "oob_evaluate",
     "oob_predict",
     "out_of_fold",

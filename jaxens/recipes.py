@@ -124,11 +124,16 @@ def gradient_boosting(
     l2: Number = 1.0,
     n_bins: int = 255,
     subsample: Number | None = None,
+    search_fraction: float | None = None,
+    sketch_size: int | None = None,
     order: int = 2,
     patience: int | None = None,
     validation_fraction: Number = 0.1,
 ) -> Learner:
-    """Boosted trees. The settings are those of `boosting` and `tree`; each tree sees a `subsample` fraction of rows."""
+    """Boosted trees. The settings are those of `boosting` and `tree`; each tree sees a `subsample` fraction of rows.
+
+    A `sketch_size` also makes the rounds `joint`: one tree for all the scores.
+    """
     member = tree(
         max_depth=max_depth,
         max_leaves=max_leaves,
@@ -136,6 +141,8 @@ def gradient_boosting(
         max_features=max_features,
         l2=l2,
         n_bins=n_bins,
+        search_fraction=search_fraction,
+        sketch_size=sketch_size,
     )
     return boosting(
         member if subsample is None else resample.subsample(member, fraction=subsample),
@@ -144,4 +151,5 @@ def gradient_boosting(
         order=order,
         patience=patience,
         validation_fraction=validation_fraction,
+        joint=sketch_size is not None,
     )

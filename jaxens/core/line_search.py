@@ -3,10 +3,10 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxens.core.arrays import divide
+from jaxens.core.arrays import divide, take
 from jaxens.core.groups import GroupSum, Row, sum_over_all, sum_over_segments
 from jaxens.core.minimize import descend
-from jaxens.core.one_score import OneScore
+from jaxens.core.one_score import AllScores, OneScore
 from jaxens.core.pytree import Struct
 from jaxens.core.sums import segment_totals, total, weighted
 
@@ -25,7 +25,7 @@ class LineSearch(Struct):
         rate: The share of the step that will be taken.
     """
 
-    loss: OneScore
+    loss: AllScores | OneScore
     rows: Row
     gradient: Array
     curvature: Array
@@ -42,8 +42,8 @@ class LineSearch(Struct):
 
     def multiplier(self, weights: Array, direction: Array, *, is_newton_step: bool) -> Array:
         """The factor on a whole learner's predictions."""
-        gradient = total(weighted(self.gradient * direction, weights))[None]
-        curvature = total(weighted(self.curvature * direction**2, weights))[None]
+        gradient = total(weighted(self.gradient * direction, weights)).sum()[None]
+        curvature = total(weighted(self.curvature * direction**2, weights)).sum()[None]
         newton = jnp.ones_like(gradient) if is_newton_step else divide(-gradient, curvature)
         group_sum = sum_over_all(self.rows._replace(slope=direction), weights)
         return self._confirm(group_sum, newton, gradient, shrink=jnp.ones_like(gradient))[0]
@@ -58,8 +58,22 @@ class LineSearch(Struct):
             return (self.loss(row.score(step), row.y) - before - rounding)[None]
 
         step = jnp.minimum(self.rate, 1) * newton
-        confirmed = ~self.flat & (group_sum(change, step)[:, 0] <= _SUFFICIENT_DECREASE * gradient * step)
+        # A loss of several scores may be their mean, where the gradient is that of their sum.
+        promised = _SUFFICIENT_DECREASE / self.gradient[0].size * gradient * step
+        confirmed = ~self.flat & (group_sum(change, step)[:, 0] <= promised)
         wanted = ~confirmed & (gradient != 0)
         found = shrink * descend(self.loss, group_sum, -gradient, wanted)
         # A failed Newton step went too far, so it still bounds the search, which may find no minimum at all.
         return jnp.where(wanted & (self.flat | (jnp.abs(found) < jnp.abs(newton))), found, newton)
+
+
+class JointLineSearch(LineSearch):
+    """The same along all the scores at once. `gradient` and `curvature`, the Hessian's diagonal, have a column each."""
+
+    def leaf_steps(self, weights: Array, leaf: Array, n_leaves: int, l2: Array) -> Array:
+        terms = self.gradient, self.curvature, jnp.ones_like(weights)[:, None]
+        gradient, curvature, weight = (segment_totals(weighted(term, weights), leaf, n_leaves) for term in terms)
+        newton = divide(-gradient, curvature + l2 * divide(total(curvature), total(weight))[None])
+        group_sum = sum_over_segments(self.rows._replace(slope=take(newton, leaf)), weights, leaf, n_leaves)
+        slope, shrink = jnp.sum(gradient * newton, 1), divide(weight, weight + l2)[:, 0]
+        return newton * self._confirm(group_sum, jnp.ones_like(slope), slope, shrink)[:, None]

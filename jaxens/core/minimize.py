@@ -131,7 +131,7 @@ def _differentiable(loss: RowLoss, group_sum: GroupSum, found: Array, *, separab
         reach = nudge(value)
         if row.offset is not None:
             offset = jnp.ravel(row.offset)
-            reach += nudge(offset if row.slope is None else divide(offset, row.slope))
+            reach += nudge(offset if row.slope is None else divide(jnp.abs(offset).max(), jnp.abs(row.slope).max()))
 
         def along(axis: Array) -> Array:
             above, slope_above = jax.value_and_grad(loss)(value + reach * axis, row)

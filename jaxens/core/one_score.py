@@ -45,6 +45,30 @@ class OneScore(Struct):
         )
 
 
+class AllScores(Struct):
+    """The whole loss, with a target of the same form as `OneScore`'s."""
+
+    whole: Loss
+
+    def __call__(self, scores: Array, target: tuple[PyTree, None]) -> Array:
+        return self.whole(scores, target[0])
+
+
+def others_of_each(loss: Loss, scores: Array) -> Array | None:
+    """For every score at once, the summary of the others: (scores, rows, ...)."""
+    if loss.separable:
+        return None
+    if not loss.couples_by_logsumexp:
+        return jnp.broadcast_to(scores, (loss.n_scores, *scores.shape))
+    columns = scores.T
+    top = lax.stop_gradient(columns.max(0, keepdims=True))
+    terms, is_top = jnp.exp(columns - top), columns == top
+    # The largest terms are summed apart, since taking one from the total would cancel the rest.
+    large, small = (jnp.where(is_top == side, terms, 0).sum(0, keepdims=True) for side in (True, False))
+    rest = jnp.where(is_top, (large - terms) + small, large + (small - terms))
+    return top + jnp.log(jnp.maximum(rest, 1e-30))
+
+
 def take_turns(loss: Loss, scores: Array) -> tuple[Array | None, Turn]:
     """The first summary of earlier scores, and a stack of turns to scan over."""
     columns = scores.reshape(len(scores), -1).T

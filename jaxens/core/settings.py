@@ -56,6 +56,13 @@ def proper_fraction(name: str, value: Number) -> Array:
     return number(name, value, "strictly between 0 and 1", lambda x: (x > 0) & (x < 1))
 
 
+def size_fraction(name: str, value: Any) -> float | None:
+    """A fraction that fixes a shape. The whole becomes None."""
+    if is_traced(value):
+        raise TypeError(f"{name} fixes a shape, so it cannot be traced or mapped over: pass a Python float")
+    return None if fraction(name, value) == 1 else float(value)
+
+
 def shares(name: str, value: Any, length: int) -> Array:
     """One weight for each of `length` members."""
     rule = "finite, not negative and not all 0"

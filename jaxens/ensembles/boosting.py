@@ -22,7 +22,7 @@ from jaxens.core.pytree import PyTree, static
 from jaxens.core.settings import Number
 from jaxens.core.sums import total
 from jaxens.core.trimming import Trimmable
-from jaxens.ensembles.quadratic import line_search_at, pseudo_residuals
+from jaxens.ensembles.quadratic import joint_line_search_at, line_search_at, pseudo_residuals
 from jaxens.ensembles.wrapper import Wrapper
 from jaxens.losses import squared_error
 from jaxens.sampling._folds import Folds, hold_out
@@ -34,9 +34,9 @@ class FittedRounds(Trimmable):
     """A boosted model. Its scores are `start` plus the sum of the members' predictions, each times its step size.
 
     Attributes:
-        members: The base learner's parameters, with leading axes (rounds, scores). Rounds long after `best_round`
-            may be left out.
-        step_sizes: (n_rounds, scores), and 0 after `best_round`.
+        members: The base learner's parameters, with leading axes (rounds, scores), or (rounds, 1) if they are joint.
+            Rounds long after `best_round` may be left out.
+        step_sizes: The same axes for all `n_rounds`, and 0 after `best_round`.
         train_loss: (n_rounds,), the mean loss after each round, and NaN for rounds not run.
         validation_loss: The same on held-out rows, or None if there were none.
         best_round: How many rounds predict.
@@ -86,6 +86,7 @@ class Boosting(Wrapper, SteppedLearner):
     order: int = static(default=2)
     patience: int | None = static(default=None)
     validation_fraction: Array | None = None
+    joint: bool = static(default=False)
 
     honours_offset = True
     honours_curvature = True
@@ -147,22 +148,10 @@ class Boosting(Wrapper, SteppedLearner):
 
     def _round(self, prepared: PyTree, data: Data, loss: Loss, state: _State, index: Array) -> tuple[_State, PyTree]:
         rate = jnp.asarray(self.learning_rate if self.schedule is None else self.schedule(index), float)
-
-        # Each score steps from where the previous one ended: simultaneous steps can overshoot together.
-        def boost_score(earlier: PyTree, numbered_turns: tuple[Array, tuple[Turn, ...]]) -> tuple[PyTree, PyTree]:
-            number, turns = numbered_turns
-            key, along = jax.random.fold_in(jax.random.fold_in(state.key, index), number), OneScore(loss, number)
-            searches = [
-                line_search_at(along, turn.score, along.others(summary, turn), rows, rate)
-                for summary, turn, rows in zip(earlier, turns, _tracked(data), strict=True)
-            ]
-            member, step_size, directions = self._fit_member(key, prepared, data, searches)
-            moved = [turn.score + step_size * direction for turn, direction in zip(turns, directions, strict=True)]
-            return tuple(map(along.including, earlier, moved)), (member, step_size, moved)
-
-        earlier, turns = zip(*(take_turns(loss, scores) for scores in state.scores), strict=True)
-        members, step_sizes, columns = lax.scan(boost_score, earlier, (jnp.arange(loss.n_scores), turns))[1]
-        scores = [each.T.reshape(-1, *loss.score_shape) for each in columns]
+        advance = self._step_jointly if self.joint and loss.score_shape else self._step_in_turn
+        members, step_sizes, scores = advance(
+            jax.random.fold_in(state.key, index), prepared, data, loss, state.scores, rate
+        )
         losses = _mean_losses(loss, scores, data, state.held_out)
         is_best = (losses[-1] < state.best_loss) | (self.patience is None)
         state = state._replace(
@@ -173,13 +162,42 @@ class Boosting(Wrapper, SteppedLearner):
         )
         return state, (members, step_sizes, losses)
 
+    def _step_in_turn(
+        self, round_key: Array, prepared: PyTree, data: Data, loss: Loss, scores: list[Array], rate: Array
+    ) -> tuple[PyTree, Array, list[Array]]:
+        """A stack of members, their step sizes and the new scores."""
+
+        # Each score steps from where the previous one ended: simultaneous steps can overshoot together.
+        def boost_score(earlier: PyTree, numbered_turns: tuple[Array, tuple[Turn, ...]]) -> tuple[PyTree, PyTree]:
+            number, turns = numbered_turns
+            key, along = jax.random.fold_in(round_key, number), OneScore(loss, number)
+            searches = [
+                line_search_at(along, turn.score, along.others(summary, turn), rows, rate)
+                for summary, turn, rows in zip(earlier, turns, _tracked(data), strict=True)
+            ]
+            member, step_size, directions = self._fit_member(key, prepared, data, searches)
+            moved = [turn.score + step_size * direction for turn, direction in zip(turns, directions, strict=True)]
+            return tuple(map(along.including, earlier, moved)), (member, step_size, moved)
+
+        earlier, turns = zip(*(take_turns(loss, scores) for scores in scores), strict=True)
+        members, step_sizes, columns = lax.scan(boost_score, earlier, (jnp.arange(loss.n_scores), turns))[1]
+        return members, step_sizes, [each.T.reshape(-1, *loss.score_shape) for each in columns]
+
+    def _step_jointly(
+        self, key: Array, prepared: PyTree, data: Data, loss: Loss, scores: list[Array], rate: Array
+    ) -> tuple[PyTree, Array, list[Array]]:
+        searches = [joint_line_search_at(loss, *each, rate) for each in zip(scores, _tracked(data), strict=True)]
+        member, step_size, directions = self._fit_member(key, prepared, data, searches)
+        moved = [score + step_size * direction for score, direction in zip(scores, directions, strict=True)]
+        return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], member), step_size[None], moved
+
     def _fit_member(
         self, key: Array, prepared: PyTree, data: Data, searches: list[LineSearch]
     ) -> tuple[PyTree, Array, list[Array]]:
         """The base learner's parameters, its step size, and its predictions on each of `_tracked`."""
         residuals, *held_out = map(partial(pseudo_residuals, order=self.order), searches, _tracked(data))
         residuals = handed_to(self.learner, residuals.replace(validation=held_out[0] if held_out else None))
-        member, direction = self.learner.fit_predict(key, prepared, residuals, squared_error())
+        member, direction = self.learner.fit_predict(key, prepared, residuals, squared_error().for_targets(residuals.y))
         step_size = searches[0].rate
         if not self.learner.refits_leaves:
             step_size *= searches[0].multiplier(data.weights, direction, is_newton_step=self.order == 2)
@@ -194,7 +212,7 @@ class Boosting(Wrapper, SteppedLearner):
         def score_block(X: Array) -> Array:
             return total(self._increments(params, X)) + params.start[None]
 
-        return map_row_blocks(score_block, X, params.stored_step_sizes.size)
+        return map_row_blocks(score_block, X, len(params.stored_step_sizes) * params.start.size)
 
     def predict_members(self, params: FittedRounds, X: Array) -> Array:
         """What each round adds to the scores."""
@@ -206,10 +224,10 @@ class Boosting(Wrapper, SteppedLearner):
     def _increments(self, params: FittedRounds, X: Array) -> Array:
         step_sizes = params.stored_step_sizes
         members = jax.tree.map(lambda leaf: leaf.reshape(step_sizes.size, *leaf.shape[2:]), params.members)
-        predictions = self.learner.predict_each(members, X).reshape(*step_sizes.shape, len(X))
+        predictions = self.learner.predict_each(members, X).reshape(*step_sizes.shape, len(X), -1)
         is_kept = per_row(jnp.arange(len(step_sizes)) < params.best_round, predictions)
-        increments = jnp.where(is_kept, predictions, 0) * step_sizes[..., None]
-        return increments.transpose(0, 2, 1).reshape(len(step_sizes), len(X), *params.start.shape)
+        increments = jnp.where(is_kept, predictions, 0) * step_sizes[..., None, None]
+        return increments.swapaxes(1, 2).reshape(len(step_sizes), len(X), *params.start.shape)
 
 
 def _tracked(data: Data) -> list[Data]:
@@ -255,6 +273,7 @@ def boosting(
     order: int = 2,
     patience: int | None = None,
     validation_fraction: Number = 0.1,
+    joint: bool = False,
 ) -> Learner:
     """Start from the best constant, and in each round fit `learner` to each score's pseudo-residuals.
 
@@ -268,6 +287,7 @@ def boosting(
         order: 2 fits `-gradient / curvature`, weighted by curvature. 1 fits `-gradient`, and then finds the step.
         patience: Stop after this many rounds without a lower validation loss, and keep the best round.
         validation_fraction: The share of rows or groups that `patience` holds out if `fit` gets no `validation`.
+        joint: Under a loss of several scores, fit one member a round to them all, in place of one for each.
 
     Example:
         >>> je.boosting(je.subsample(je.stump(), fraction=0.5), n_rounds=300, learning_rate=0.05)
@@ -282,4 +302,5 @@ def boosting(
         order=settings.choice("order", order, (1, 2)),
         patience=None if patience is None else settings.count("patience", patience),
         validation_fraction=None if patience is None else held_out,
+        joint=bool(joint),
     )

@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxens.core.arrays import per_row
 from jaxens.core.data import Data
 from jaxens.core.derivatives import gradient_and_curvature
 from jaxens.core.groups import Row
-from jaxens.core.line_search import LineSearch
-from jaxens.core.one_score import OneScore
+from jaxens.core.line_search import JointLineSearch, LineSearch
+from jaxens.core.loss import Loss
+from jaxens.core.one_score import AllScores, OneScore, others_of_each
 from jaxens.core.sums import total, weighted, weighted_mean_or_zero
 
 _TINY_CURVATURE = 1e-6
@@ -33,7 +35,21 @@ def line_search_at(loss: OneScore, score: Array, others: Array | None, data: Dat
     return LineSearch(loss, rows, gradient, curvature, flat, rate)
 
 
+def joint_line_search_at(loss: Loss, scores: Array, data: Data, rate: Array) -> LineSearch:
+    def along(index: Array, score: Array, others: Array | None) -> LineSearch:
+        return line_search_at(OneScore(loss, index), score, others, data, rate)
+
+    each = jax.vmap(along)(jnp.arange(loss.n_scores), scores.T, others_of_each(loss, scores))
+    rows = Row((data.y, None), scores)
+    return JointLineSearch(AllScores(loss), rows, each.gradient.T, each.curvature.T, each.flat.any(), rate)
+
+
 def pseudo_residuals(search: LineSearch, data: Data, *, order: int) -> Data:
-    """Squared error on this data is the loss's expansion to `order`, but for a constant."""
-    curvature = search.curvature if order == 2 else jnp.ones_like(search.curvature)
-    return Data(data.X, -search.gradient / curvature, data.weights, curvature, None, data.groups, None, search)
+    """Squared error on this data is the loss's expansion to `order`, but for a constant.
+
+    Several scores share their mean curvature.
+    """
+    curvature = search.curvature if search.curvature.ndim == 1 else search.curvature.mean(1)
+    curvature = curvature if order == 2 else jnp.ones_like(curvature)
+    targets = -search.gradient / per_row(curvature, search.gradient)
+    return Data(data.X, targets, data.weights, curvature, None, data.groups, None, search)

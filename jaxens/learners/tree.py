@@ -22,10 +22,14 @@ from jaxens.learners.leaves import LeafLearner, check_leaf_values, fit_leaves
 from jaxens.trees.binning import Bins, bin_features
 from jaxens.trees.grow import grow
 from jaxens.trees.problem import MAX_ROWS, Problem, has_fixed_targets
+from jaxens.trees.reduced import sampled, sketched
+from jaxens.trees.selection import Selector, heap_selector
 from jaxens.trees.table import FittedTree
-from jaxens.trees.traverse import find_leaves, select_values, suits_selection
+from jaxens.trees.traverse import find_binned_leaves, find_leaves
 
 _MAX_FEATURES = 2**20
+# Below this a loop over the trees costs more than their work.
+_FEW_ROWS = 32
 
 
 class GrownTree(LeafLearner):
@@ -50,9 +54,12 @@ class GrownTree(LeafLearner):
     def _min_leaf_weight(self, loss: Loss) -> Array | float:
         return loss.min_leaf_weight if self.min_leaf_weight is None else self.min_leaf_weight
 
+    def structure(self, problem: Problem) -> tuple[Any, Array]:
+        return grow(problem)
+
     def grow(self, problem: Problem, data: Data) -> tuple[FittedTree, Array]:
         """The tree, and the leaf of each row of positive weight."""
-        nodes, leaf = grow(problem)
+        nodes, leaf = self.structure(problem)
         n_leaves = (len(nodes.left) + 1) // 2
         return FittedTree(nodes, *fit_leaves(data, problem.loss, leaf, n_leaves, jnp.asarray(self.l2))), leaf
 
@@ -83,6 +90,8 @@ class GrownTree(LeafLearner):
 
 class Tree(GrownTree):
     random_thresholds: bool = static(default=False)
+    search_fraction: float | None = static(default=None)
+    sketch_size: int | None = static(default=None)
 
     def prepare(self, data: Data) -> Bins:
         check_table(data.X)
@@ -94,6 +103,13 @@ class Tree(GrownTree):
     def problem(self, key: Array, bins: Bins, data: Data, loss: Loss) -> Problem:
         return super().problem(key, bins, data, loss).replace(random_thresholds=self.random_thresholds)
 
+    def structure(self, problem: Problem) -> tuple[Any, Array]:
+        searched = problem if self.sketch_size is None else sketched(problem, self.sketch_size)
+        if self.search_fraction is None:
+            return grow(searched)
+        nodes = grow(sampled(searched, self.search_fraction))[0]
+        return nodes, find_binned_leaves(nodes, problem.bins)
+
     def review(self, params: FittedTree, data: Data, loss: Loss) -> None:
         check_leaf_values(params.leaf_values, loss)
 
@@ -102,7 +118,7 @@ class Tree(GrownTree):
 
     def fit_predict(self, key: Array, prepared: Bins, data: Data, loss: Loss) -> tuple[FittedTree, Array]:
         fitted, leaf = self.grow(self.problem(key, prepared, data, loss), data)
-        if fitted.nodes.heap_depth is None:
+        if fitted.nodes.heap_depth is None and self.search_fraction is None:
             # The work queue never visits rows of weight 0.
             leaf = lax.cond(data.weights.min() > 0, lambda: leaf, lambda: find_leaves(fitted.nodes, data.X))
         return fitted, take(fitted.leaf_values, leaf)
@@ -111,9 +127,13 @@ class Tree(GrownTree):
         return take(params.leaf_values, find_leaves(params.nodes, X))
 
     def predict_each(self, stacked_params: FittedTree, X: Array) -> Array:
-        if suits_selection(stacked_params):
-            return select_values(stacked_params, X)
-        return super().predict_each(stacked_params, X)
+        if len(X) < _FEW_ROWS:
+            return jax.vmap(self.predict, (0, None))(stacked_params, X)
+        selector = self.selector(stacked_params, X)
+        return super().predict_each(stacked_params, X) if selector is None else lax.map(*selector)
+
+    def selector(self, trees: FittedTree, X: Array) -> Selector | None:
+        return heap_selector(trees, X)
 
 
 def check_table(X: Array) -> None:
@@ -142,6 +162,15 @@ def tree_settings(
     }
 
 
+def search_settings(search_fraction: float | None, sketch_size: int | None) -> dict[str, Any]:
+    return {
+        "search_fraction": None
+        if search_fraction is None
+        else settings.size_fraction("search_fraction", search_fraction),
+        "sketch_size": None if sketch_size is None else settings.count("sketch_size", sketch_size),
+    }
+
+
 def tree(
     *,
     max_depth: int | None = None,
@@ -151,6 +180,8 @@ def tree(
     l2: Number = 0.0,
     n_bins: int = 255,
     random_thresholds: bool = False,
+    search_fraction: float | None = None,
+    sketch_size: int | None = None,
 ) -> Learner:
     """A decision tree that splits on the loss's gradients. With no limits it grows until its leaves are pure.
 
@@ -165,6 +196,8 @@ def tree(
         l2: Shrinks each leaf as that many more rows would: rows at the overall prediction or, in boosting, at no step.
         n_bins: The most bins for a column's values. Splits fall between bins.
         random_thresholds: Try one random threshold for each column in place of all, as extra trees do.
+        search_fraction: Search for splits on about this share of the rows, preferring those with large gradients.
+        sketch_size: With more scores than this, search for splits on this many random combinations of them.
 
     Example:
         >>> X, y = jnp.array([[0.0], [1.0], [2.0], [3.0]]), jnp.array([5.0, 5.0, 7.0, 9.0])
@@ -172,7 +205,7 @@ def tree(
         [5.0, 5.0, 8.0, 8.0]
     """
     shared = tree_settings(max_depth, max_leaves, min_leaf_weight, max_features, l2, n_bins)
-    return Tree(**shared, random_thresholds=bool(random_thresholds))
+    return Tree(**shared, random_thresholds=bool(random_thresholds), **search_settings(search_fraction, sketch_size))
 
 
 def stump(

@@ -1,4 +1,4 @@
-"""Weighted quantile binning, from every row, so that rare values keep bins of their own."""
+"""Features as small integer codes."""
 
 from functools import partial, reduce
 
@@ -9,18 +9,15 @@ from jax import Array, lax
 
 from jaxens.core.arrays import (
     count_below,
-    from_ordinal,
     next_power_of_two,
     pad_rows,
-    put,
-    running_count,
     take,
     take_cells,
-    to_ordinal,
 )
 from jaxens.core.blocks import map_in_blocks
 from jaxens.core.pytree import Struct, is_traced, static
 from jaxens.core.sums import fixed_point_unit, total
+from jaxens.trees.edges import find_edges
 
 MISSING = 0
 
@@ -54,7 +51,12 @@ class Bins(Struct):
 
     def code_of(self, feature: Array) -> Array:
         """Each row's code for a feature of its own."""
-        return take_cells(self.codes, jnp.arange(len(feature), dtype=jnp.int32), feature).astype(jnp.int32)
+        word, position = jnp.divmod(feature.astype(jnp.uint32), jnp.uint32(self.codes_per_word))
+        return self.code_in(take_cells(self.words, word, lax.iota(jnp.uint32, len(word))), position).astype(jnp.int32)
+
+    def of_rows(self, rows: Array) -> "Bins":
+        words = take_cells(self.words, jnp.arange(len(self.words), dtype=jnp.int32)[:, None], rows[None])
+        return self.replace(codes=take(self.codes, rows), words=words)
 
     @property
     def n_features(self) -> int:
@@ -89,58 +91,10 @@ def _bin_columns(X: Array, weights: Array, n_bins: int) -> tuple[Array, ...]:
     X, weights = lax.stop_gradient((X, weights))
     masses = jnp.ceil(weights / fixed_point_unit(total(weights))).astype(jnp.int32)
 
-    def ordinals_of(x: Array) -> Array:
-        """Integers in the order of the values that count, and the largest integer for those that do not."""
-        ordinals = to_ordinal(jnp.where(x == 0, 0, x))
-        return jnp.where((masses > 0) & ~jnp.isnan(x), ordinals, jnp.iinfo(ordinals.dtype).max)
-
-    def bin_column(column: tuple[Array, Array]) -> tuple[Array, Array]:
-        x, ascending = column
-        edges = _edges(*_distinct_values(ordinals_of(x), ascending, masses), n_bins)
+    def bin_column(x: Array) -> tuple[Array, Array]:
+        edges = find_edges(x, masses, n_bins)
         codes = jnp.where(jnp.isnan(x), MISSING, 1 + count_below(edges, x))
         return codes.astype(np.min_scalar_type(n_bins)), jnp.pad(edges, 1, constant_values=jnp.inf)
 
-    # One sort of all columns can use several cores.
-    ascending = lax.sort(jax.vmap(ordinals_of)(X.T), is_stable=False)
-    codes, upper = map_in_blocks(bin_column, (X.T, ascending), 64 * len(X))
+    codes, upper = map_in_blocks(bin_column, X.T, 64 * len(X))
     return codes.T, upper, _packed(codes), codes.max(), codes.min() == MISSING
-
-
-def _distinct_values(ordinals: Array, ascending: Array, masses: Array) -> tuple[Array, Array]:
-    """The ascending distinct values of a column and their total masses, padded with mass 0."""
-    absent = jnp.iinfo(ordinals.dtype).max
-    is_new = jnp.append(True, ascending[1:] != ascending[:-1])
-    rank = running_count(is_new) - 1
-    values = put(jnp.full_like(ordinals, absent), rank, ascending, is_new)
-    # Sorting the masses along with the values would be 6 times slower on CPU, and equal ones need no order.
-    place, mass = lax.cond(
-        jnp.all((masses == masses.max()) | (masses == 0)),
-        lambda: (rank, jnp.where(ascending == absent, 0, masses.max())),
-        lambda: (count_below(values, ordinals), jnp.where(ordinals == absent, 0, masses)),
-    )
-    return from_ordinal(values), jnp.zeros_like(masses).at[place].add(mass, mode="drop")
-
-
-def _edges(values: Array, masses: Array, n_bins: int) -> Array:
-    """`n_bins - 1` ascending edges between distinct values, padded with infinity."""
-    n_values, later_bins = total(masses > 0), jnp.arange(1, n_bins, dtype=jnp.int32)
-    capped = _cap_heavy_values(jnp.where(jnp.isinf(values) & (masses > 0), 2**30, masses), total(masses), n_bins)
-    reached = jnp.cumsum(capped, dtype=jnp.int32)
-    boundaries = (later_bins * (reached[-1] / n_bins)).astype(jnp.int32)
-    first = jnp.where(n_values <= n_bins, later_bins, count_below(reached - capped // 2, boundaries))
-    is_edge = (first > jnp.append(0, first[:-1])) & (first < n_values)
-    below, above = (take(values, jnp.clip(first - back, 0, len(values) - 1)) for back in (1, 0))
-    middle = jnp.minimum(below / 2 + above / 2, jnp.finfo(values.dtype).max)
-    edges = jnp.where((below <= middle) & (middle < above), middle, below)
-    return lax.sort(jnp.where(is_edge, edges, jnp.inf))
-
-
-def _cap_heavy_values(masses: Array, whole: Array, n_bins: int) -> Array:
-    """Cap each mass at two bins' worth, which keeps it from sharing a bin and leaves the other bins to the rest."""
-
-    def lower(_: Array, cap: Array) -> Array:
-        is_heavy = masses > cap
-        bins_left = jnp.maximum(n_bins - 2 * total(is_heavy), 2)
-        return (2 * (total(jnp.where(is_heavy, 0, masses)) // bins_left) + 2).astype(jnp.int32)
-
-    return jnp.minimum(masses, lax.fori_loop(0, 6, lower, (2 * (whole // n_bins)).astype(jnp.int32)))

@@ -29,6 +29,11 @@ def threshold_draws(seeds: Array, features: Array) -> Array:
     return (_hash(~seeds[None], features.astype(jnp.uint32)) >> 8).astype(jnp.float32) * 2.0**-24
 
 
+def uniform(seed: Array, numbers: Array) -> Array:
+    """A draw from [0, 1) for each of the `numbers`."""
+    return threshold_draws(seed[None] + 1, numbers[:, None])[:, 0]
+
+
 def _hash(seed: Array, counter: Array) -> Array:
     return _scramble(_scramble(seed) + counter * jnp.uint32(0x9E3779B9))
 

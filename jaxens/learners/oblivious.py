@@ -1,0 +1,51 @@
+"""Trees that ask every row the same questions."""
+
+from jax import Array
+
+from jaxens.core import settings
+from jaxens.core.blocks import tuned_for_cpu
+from jaxens.core.data import Data
+from jaxens.core.learner import Learner
+from jaxens.core.loss import Loss
+from jaxens.core.settings import FeatureCount, Number
+from jaxens.learners.tree import Tree, search_settings, tree_settings
+from jaxens.trees.binning import Bins
+from jaxens.trees.problem import Problem
+from jaxens.trees.selection import Selector, oblivious_selector
+from jaxens.trees.table import FittedTree
+
+_MAX_DEPTH = 12
+
+
+class ObliviousTree(Tree):
+    def problem(self, key: Array, bins: Bins, data: Data, loss: Loss) -> Problem:
+        return super().problem(key, bins, data, loss).replace(is_oblivious=True)
+
+    def selector(self, trees: FittedTree, X: Array) -> Selector | None:
+        return oblivious_selector(trees, X) if tuned_for_cpu() else None
+
+
+def oblivious_tree(
+    *,
+    max_depth: int = 6,
+    min_leaf_weight: Number | None = None,
+    max_features: FeatureCount | None = None,
+    l2: Number = 0.0,
+    n_bins: int = 255,
+    search_fraction: float | None = None,
+    sketch_size: int | None = None,
+) -> Learner:
+    """A tree whose nodes share one split at each level, so that it is a table looked up by `max_depth` tests.
+
+    It is a weaker learner than `tree`, overfits less, and predicts faster. A node stays whole if the level's split
+    would not help it, or would leave a side under `min_leaf_weight`. The settings are those of `tree`, with `max_depth`
+    at most 12 and `max_features` drawn for each level.
+
+    Example:
+        >>> X = jnp.array([[0.0, 0.0], [0.0, 1.0], [1.0, 0.0], [1.0, 1.0]])
+        >>> je.fit(jax.random.key(0), je.oblivious_tree(max_depth=2), X, jnp.array([1.0, 2.0, 5.0, 9.0]))(X).tolist()
+        [1.0, 2.0, 5.0, 9.0]
+    """
+    depth = settings.count("max_depth", max_depth, most=_MAX_DEPTH)
+    shared = tree_settings(depth, None, min_leaf_weight, max_features, l2, n_bins)
+    return ObliviousTree(**shared, **search_settings(search_fraction, sketch_size))

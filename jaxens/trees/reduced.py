@@ -1,0 +1,72 @@
+"""Smaller problems with nearly the same best splits: fewer targets, or fewer rows. Leaves still use everything."""
+
+import math
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxens.core.arrays import divide, matmul, running_count, take, take_rows, true_positions
+from jaxens.core.groups import Row
+from jaxens.core.sums import total, weighted
+from jaxens.losses import squared_error
+from jaxens.trees import randomness
+from jaxens.trees.problem import Problem
+
+
+def sketched(problem: Problem, size: int) -> Problem:
+    """With `size` random combinations of the targets in their place (Iosipoi and Vakhrushev 2022)."""
+    targets = _centred_targets(problem, "sketch_size")
+    if targets.shape[1] <= size:
+        return problem
+    draws = randomness.uniform(~problem.seed, jnp.arange(targets.shape[1] * size)).reshape(-1, size)
+    return _with_targets(problem, matmul(targets, 2 * draws.astype(targets.dtype) - 1))
+
+
+def sampled(problem: Problem, fraction: float) -> Problem:
+    """A minimal-variance sample (Ibragimov and Gusev 2019), gathered so that work follows its size.
+
+    A row's pull is divided by its chance of being drawn. Its weight is not, so that `min_leaf_weight` still holds.
+    """
+    targets, weights = _centred_targets(problem, "search_fraction"), problem.weights
+    curvature = jnp.ones_like(weights) if problem.curvature is None else problem.curvature
+    chance = lax.stop_gradient(inclusion_chances(weights * curvature, targets, fraction))
+    is_drawn = randomness.uniform(problem.seed, running_count(weights > 0)) < chance
+    expected = fraction * problem.n_rows
+    room = min(math.ceil(expected + 6 * math.sqrt(expected) + 8), problem.n_rows)
+    rows, count = true_positions(is_drawn, room)
+    return _with_targets(problem, take(targets, rows)).replace(
+        bins=problem.bins.of_rows(rows),
+        weights=jnp.where(jnp.arange(room) < count, take(weights, rows), 0),
+        curvature=divide(*take_rows((curvature, chance), rows)),
+    )
+
+
+def inclusion_chances(pulls: Array, targets: Array, fraction: float) -> Array:
+    """In proportion to each row's gradient, but at most 1. They add up to at most `fraction` of the rows that pull."""
+    sizes = jnp.abs(targets).sum(1)
+    # A row with no gradient still has curvature to report.
+    needs = weighted(sizes + 0.1 * divide(total(weighted(sizes, pulls)), total(pulls)), pulls)
+    wanted = fraction * total(pulls > 0)
+
+    def raise_factor(_: Array, factor: Array) -> Array:
+        is_certain = needs * factor >= 1
+        return jnp.maximum(factor, divide(wanted - total(is_certain), total(jnp.where(is_certain, 0, needs))))
+
+    return jnp.minimum(needs * lax.fori_loop(0, 3, raise_factor, jnp.zeros((), needs.dtype)), 1)
+
+
+def _centred_targets(problem: Problem, setting: str) -> Array:
+    if not problem.has_fixed_targets:
+        raise ValueError(
+            f"{setting} needs a tree that is boosted, or whose leaves are means: under {problem.loss}, or with an "
+            "offset, each node takes its own gradients"
+        )
+    return jax.vmap(partial(problem.target, None))(problem.rows) - problem.prior[None]
+
+
+def _with_targets(problem: Problem, targets: Array) -> Problem:
+    return problem.replace(
+        rows=Row(targets), loss=squared_error().for_targets(targets), prior=jnp.zeros_like(targets[0])
+    )
