@@ -12,6 +12,8 @@ from sklearn.metrics import log_loss
 import jaxens as je
 from jaxens.trees import histogram
 
+COLUMNS = "work", "seconds", "first call, extra", "held-out log loss"
+
 
 def agreement(scale):
     X, y = make_data(int(20_000 * scale))
@@ -52,36 +54,40 @@ def histograms(scale, n_features=28):
         print_row(f"{n_nodes} nodes, {n_values} values", *cells)
 
 
-def fits(scale):
+def boosting(scale):
+    print_header(*COLUMNS)
+    for depth, n_rows, n_features in (6, 100_000, 28), (6, 1_000_000, 28), (10, 10_000_000, 8):
+        time_fit(f"100 trees of depth {depth}", je.gradient_boosting(max_depth=depth), int(n_rows * scale), n_features)
+
+
+def forest(scale):
     n_members = max(int(1000 * scale), 2)
-    print_header("work", "seconds", "first call, extra", "test log loss")
-    for name, learner, n_rows, n_features in (
-        ("100 trees of depth 6", je.gradient_boosting(), 100_000, 28),
-        ("100 trees of depth 6", je.gradient_boosting(), 1_000_000, 28),
-        ("100 trees of depth 10", je.gradient_boosting(max_depth=10), 10_000_000, 8),
-        (f"forest of {n_members:,} full trees", je.random_forest(n_members=n_members), 20_000, 28),
-    ):
-        (X, y), (X_test, y_test) = make_data(int(n_rows * scale), n_features), make_data(20_000, n_features, seed=1)
-        model = report(f"{name}, {len(X):,} x {n_features}", partial(fit, learner, X, y))
-        print_row(*model[1:], f"{log_loss(y_test, model[0](X_test)):.4f}")
+    print_header(*COLUMNS)
+    time_fit(f"forest of {n_members:,} full trees", je.random_forest(n_members=n_members), int(20_000 * scale), 28)
 
 
 def sweep(scale):
     X, y = make_data(2000)
     inputs = sweep_inputs(max(int(200 * scale), 1), len(X))
     run = partial(jax.jit(jax.vmap(sweep_loss, (None, None, 0, 0, 0))), X, y, *inputs)
-    print_header("work", "seconds", "first call, extra", "best held-out log loss")
-    losses, *cells = report(f"sweep of {len(inputs[0]):,} fits, 100 trees of depth 6, 2,000 x 28", run)
-    print_row(*cells, f"{losses.reshape(-1, 5).mean(1).min():.4f}")
+    print_header(*COLUMNS)
+    work = f"sweep of {len(inputs[0]):,} fits, 100 trees of depth 6, 2,000 x 28"
+    report(work, run, lambda losses: losses.reshape(-1, 5).mean(1).min())
 
 
-def report(work, run):
-    results, first, times = race({work: run}, 3)
-    return results[work], work, f"{times[work]:.2f}", f"{first[work] - times[work]:.0f}"
+def time_fit(name, learner, n_rows, n_features):
+    (X, y), (X_test, y_test) = make_data(n_rows, n_features), make_data(20_000, n_features, seed=1)
+    work = f"{name}, {n_rows:,} x {n_features}"
+    report(work, partial(fit, learner, X, y), lambda model: log_loss(y_test, model(X_test)))
+
+
+def report(work, run, held_out_loss):
+    results, first, times = race({work: run}, 2)
+    print_row(work, f"{times[work]:.2f}", f"{first[work] - times[work]:.0f}", f"{held_out_loss(results[work]):.4f}")
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (fits, histograms, sweep, agreement)}
+    parts = {part.__name__: part for part in (histograms, boosting, agreement, sweep, forest)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, nargs="+", default=list(parts))
     parser.add_argument("--scale", type=float, default=1, help="a factor on the numbers of rows, members and fits")

@@ -75,7 +75,7 @@ def _run_steps(
 
 
 def _chunk_size(learner: Learner, n_steps: int, n_rows: int) -> int:
-    most = min(16, 2**22 // n_rows) if tuned_for_cpu() else min(128, 2**28 // n_rows)
+    most = min(25, 2**24 // n_rows) if tuned_for_cpu() else min(128, 2**28 // n_rows)
     if tuned_for_cpu() and learner.steps_are_independent:
         most = min(most, 2**15 // n_rows, n_steps // (4 * _n_cores()))
     return even_block(n_steps, max(most, 1))

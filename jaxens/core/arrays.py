@@ -2,14 +2,18 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxens.core.pytree import PyTree
 
 _WHOLE_ROWS = lax.ScatterDimensionNumbers((1,), (0,), (0,))
+_WINDOWS = lax.ScatterDimensionNumbers((1,), (), (0,))
+# For each byte, the places of its set bits, padded with 8.
+_SET_BITS = np.sort(np.where(np.arange(256)[:, None] >> np.arange(8) & 1, np.arange(8), 8)).astype(np.int32)
 
 
-def take(table: Array, index: Array) -> Array:
+def take(table: Array | np.ndarray, index: Array) -> Array:
     """`table[index]` for indices known to be in range, which saves the wrapping and clamping."""
     return jnp.asarray(table).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
@@ -73,13 +77,16 @@ def running_count(flags: Array) -> Array:
 
 def true_positions(flags: Array, size: int) -> tuple[Array, Array]:
     """The indices of the true flags, in order and padded with zeros to `size`, and their count."""
-    rank = running_count(flags)
-    # False flags write to a spare slot: skipping them is a branch that a CPU cannot predict.
-    place, index = jnp.where(flags, rank - 1, size), jnp.arange(len(flags), dtype=jnp.int32)
-    positions = (
-        jnp.zeros(size + 1, jnp.int32).at[place].set(index, mode="promise_in_bounds", wrap_negative_indices=False)
+    # Eight flags at a time, which on CPU is twice as fast as one by one.
+    grouped = pad_rows(flags, -(-len(flags) // 8) * 8).reshape(-1, 8)
+    octets = jnp.sum(grouped.astype(jnp.int32) << jnp.arange(8, dtype=jnp.int32)[None], 1, dtype=jnp.int32)
+    counts, places = lax.population_count(octets), take(_SET_BITS, octets)
+    ends, first = running_total(counts), jnp.arange(0, grouped.size, 8, dtype=jnp.int32)
+    found, starts = jnp.where(places < 8, places + first[:, None], 0), jnp.minimum(ends - counts, size)
+    positions = lax.scatter_add(
+        jnp.zeros(size + 8, jnp.int32), starts[:, None], found, _WINDOWS, mode="promise_in_bounds"
     )
-    return positions[:size], rank[-1]
+    return positions[:size], ends[-1]
 
 
 def count_below(ascending: Array, values: Array) -> Array:

@@ -1,7 +1,7 @@
 """How far a boosting round steps: Newton's step where the true loss confirms it, else a search."""
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxens.core.arrays import divide, take
 from jaxens.core.groups import GroupSum, Row, sum_over_all, sum_over_segments
@@ -11,6 +11,7 @@ from jaxens.core.pytree import Struct
 from jaxens.core.sums import segment_totals, total, weighted
 
 _SUFFICIENT_DECREASE = 0.1
+_MAX_HALVINGS = 100
 
 
 class LineSearch(Struct):
@@ -51,7 +52,13 @@ class LineSearch(Struct):
     def _confirm(self, group_sum: GroupSum, newton: Array, gradient: Array, shrink: Array) -> Array:
         if self.loss.whole.quadratic:
             return newton
+        confirmed = ~self.flat & self._lowers_loss(group_sum, newton, gradient)
+        wanted = ~confirmed & (gradient != 0)
+        found = shrink * descend(self.loss, group_sum, -gradient, wanted)
+        # A failed Newton step went too far, so it still bounds the search, which may find no minimum at all.
+        return jnp.where(wanted & (self.flat | (jnp.abs(found) < jnp.abs(newton))), found, newton)
 
+    def _lowers_loss(self, group_sum: GroupSum, newton: Array, gradient: Array) -> Array:
         def change(step: Array, row: Row) -> Array:
             before = self.loss(row.score(jnp.zeros_like(step)), row.y)
             rounding = 16 * jnp.finfo(before.dtype).eps * jnp.abs(before)
@@ -60,11 +67,7 @@ class LineSearch(Struct):
         step = jnp.minimum(self.rate, 1) * newton
         # A loss of several scores may be their mean, where the gradient is that of their sum.
         promised = _SUFFICIENT_DECREASE / self.gradient[0].size * gradient * step
-        confirmed = ~self.flat & (group_sum(change, step)[:, 0] <= promised)
-        wanted = ~confirmed & (gradient != 0)
-        found = shrink * descend(self.loss, group_sum, -gradient, wanted)
-        # A failed Newton step went too far, so it still bounds the search, which may find no minimum at all.
-        return jnp.where(wanted & (self.flat | (jnp.abs(found) < jnp.abs(newton))), found, newton)
+        return group_sum(change, step)[:, 0] <= promised
 
 
 class JointLineSearch(LineSearch):
@@ -75,5 +78,19 @@ class JointLineSearch(LineSearch):
         gradient, curvature, weight = (segment_totals(weighted(term, weights), leaf, n_leaves) for term in terms)
         newton = divide(-gradient, curvature + l2 * divide(total(curvature), total(weight))[None])
         group_sum = sum_over_segments(self.rows._replace(slope=take(newton, leaf)), weights, leaf, n_leaves)
-        slope, shrink = jnp.sum(gradient * newton, 1), divide(weight, weight + l2)[:, 0]
-        return newton * self._confirm(group_sum, jnp.ones_like(slope), slope, shrink)[:, None]
+        slope = jnp.sum(gradient * newton, 1)
+        if self.loss.whole.quadratic:
+            return newton
+        found = divide(weight, weight + l2)[:, 0] * descend(self.loss, group_sum, -slope, self.flat & (slope != 0))
+        return newton * jnp.where(self.flat, found, self._backtrack(group_sum, slope))[:, None]
+
+    def _backtrack(self, group_sum: GroupSum, slope: Array) -> Array:
+        """A diagonal Newton step often goes too far, and halving it takes a few passes where a search takes 32."""
+
+        def halve(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            n_tries, factor, failed = state
+            failed &= ~lax.stop_gradient(self._lowers_loss(group_sum, factor, slope))
+            return n_tries + 1, jnp.where(failed, factor / 2, factor), failed
+
+        first = jnp.int32(0), jnp.ones_like(slope), ~self.flat & (slope != 0)
+        return lax.while_loop(lambda state: (state[0] < _MAX_HALVINGS) & state[2].any(), halve, first)[1]

@@ -28,7 +28,7 @@ class Logistic(Binary):
     domain = "from 0 to 1 (for more than two classes, use softmax)"
 
     def __call__(self, score: Array, y: Array) -> Array:
-        return jax.nn.softplus(score) - y * score
+        return _softplus(score) - y * score
 
     def admits(self, y: Array) -> Array:
         return (y >= 0) & (y <= 1)
@@ -84,7 +84,7 @@ class Softmax(ClassificationLoss):
         return jax.nn.logsumexp(score) - jnp.sum(jnp.where(jnp.arange(len(score)) == y, score, 0))
 
     def along(self, index: Array, score: Array, y: Array, others: Array) -> Array:
-        return jax.nn.softplus(jnp.where(y == index, others - score, score - others))
+        return _softplus(jnp.where(y == index, others - score, score - others))
 
     @property
     def n_labels(self) -> int | None:
@@ -113,6 +113,11 @@ class Softmax(ClassificationLoss):
 
     def vote(self, predictions: Array) -> Array:
         return jax.nn.one_hot(self.decide(predictions), self.n_scores, dtype=predictions.dtype)
+
+
+def _softplus(x: Array) -> Array:
+    """Autodiff of this form costs one `exp`, where `jax.nn.softplus` costs three and a `log`."""
+    return jnp.where(x > 0, x, 0) + jnp.log1p(jnp.exp(jnp.where(x > 0, -x, x)))
 
 
 def _floored_log(probabilities: Array) -> Array:
