@@ -7,6 +7,8 @@ The folder holds NAME.csv.gz with a header and the column `target`, and splits/s
 import jax
 import numpy as np
 import pandas as pd
+from common import make_data
+from sklearn.metrics import log_loss
 
 import jaxens as je
 
@@ -41,12 +43,23 @@ class Task:
         predictions, y = predict(self.test[0]), self.test[1]
         return np.mean(predictions != y) if self.classifies else np.sqrt(np.mean((predictions - y) ** 2))
 
+    def test_loss(self, predictions):
+        """Log loss, or the root of the mean squared error."""
+        y = self.test[1]
+        return log_loss(y, predictions) if self.classifies else np.sqrt(np.mean((predictions - y) ** 2))
+
     def error_of_ours(self, learner, seed=0):
         model = self.fit(learner, seed)
         return self.error((lambda X: je.predict_labels(model, X)) if self.classifies else model)
 
     def error_of_peer(self, classifier, regressor, **settings):
         return self.error((classifier if self.classifies else regressor)(**settings).fit(*self.train).predict)
+
+
+class SyntheticTask(Task):
+    def __init__(self, n_rows):
+        self.classifies, self.loss = True, je.losses.logistic()
+        self.train, self.test = make_data(n_rows), make_data(100_000, seed=1)
 
 
 def loss_for_classes(y):

@@ -53,8 +53,18 @@ def predict(model: Model, X: ArrayLike, *, offset: ArrayLike | None = None) -> A
 
     Host input gives a NumPy array, and JAX input a JAX array. `offset` is added to the scores.
     """
+    if isinstance(X, jax.Array) and offset is None:
+        # No value needs a look from the host, and one dispatch in place of five is most of a small prediction's time.
+        return _predict_on_device(checked_model(model), X)
+    return _predict(model, X, offset)
+
+
+def _predict(model: Model, X: ArrayLike, offset: ArrayLike | None = None) -> Any:
     features, offset, valid = inputs_for(model, X, offset)
     return deliver(model, X, predictions_of(model.learner, model.params, model.loss, features, offset), valid)
+
+
+_predict_on_device = jax.jit(_predict)
 
 
 def inputs_for(model: Model, X: ArrayLike, offset: ArrayLike | None = None) -> tuple[Any, Any, Validity]:
@@ -70,13 +80,13 @@ def checked_model(model: Any) -> Model:
 
 def deliver(model: Model, X: ArrayLike, values: Array, valid: Validity = True, *, shift: bool = True) -> Any:
     """Values as users get them: NaN unless valid, at the target's origin, and on the host if `X` was."""
-    valid, origin = model.valid & valid, model._schema.target_shift if shift else None
-    if isinstance(X, jax.Array) or is_traced((values, valid, origin)):
+    origin = model._schema.target_shift if shift else None
+    if isinstance(X, jax.Array) or is_traced((values, model.valid, valid, origin)):
         if origin is not None:
             values = model.loss.translate(model.loss.translate(values, origin.low), origin.high)
         # A product, so that gradients are NaN too.
-        return values * jnp.where(valid, 1, jnp.nan)
-    on_host = np.asarray(values) * (1 if valid else np.nan)
+        return values * jnp.where(model.valid & valid, 1, jnp.nan)
+    on_host = np.asarray(values) * (1 if model.valid and valid else np.nan)
     return model.loss.translate(on_host, origin.origin) if origin is not None and origin.origin.any() else on_host
 
 

@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from jaxens.core.pytree import PyTree
 
+CPU_BLOCK_VALUES = 2**23
 _ACCELERATOR_BLOCK_BYTES = 2**31
 
 
@@ -34,7 +35,7 @@ def map_in_blocks(fn: Callable[[PyTree], PyTree], items: PyTree, item_bytes: int
 
 def map_row_blocks(fn: Callable[[PyTree], PyTree], rows: PyTree, values_per_row: int) -> PyTree:
     """`fn(rows)` for a function that treats rows independently and makes `values_per_row` temporaries for each."""
-    most_rows, most_values = (2**12, 2**23) if tuned_for_cpu() else (2**22, 2**26)
+    most_rows, most_values = (2**12, CPU_BLOCK_VALUES) if tuned_for_cpu() else (2**22, 2**26)
     return _map_blocks(fn, rows, max(64, min(most_rows, most_values // values_per_row)))
 
 

@@ -30,9 +30,13 @@ class Struct:
         children = tuple(field.name for field in _fields(cls) if not field.metadata.get("static"))
         statics = tuple(field.name for field in _fields(cls) if field.metadata.get("static"))
 
-        def flatten(node: Struct) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
-            keyed = [(jax.tree_util.GetAttrKey(name), getattr(node, name)) for name in children]
-            return keyed, tuple(getattr(node, name) for name in statics)
+        def flatten(node: Struct) -> tuple[list[Any], tuple[Any, ...]]:
+            value_of = node.__dict__.__getitem__
+            return list(map(value_of, children)), tuple(map(value_of, statics))
+
+        def flatten_with_keys(node: Struct) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+            values, static_values = flatten(node)
+            return list(zip(map(jax.tree_util.GetAttrKey, children), values, strict=True)), static_values
 
         def unflatten(static_values: tuple[Any, ...], child_values: Iterable[Any]) -> Struct:
             node = object.__new__(cls)
@@ -40,7 +44,7 @@ class Struct:
             return node
 
         # Under `register_dataclass`, JAX 0.10 can run one class's compiled code for a look-alike class.
-        jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+        jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
 
     def replace(self, **changes: Any) -> Self:
         """A copy with the given fields changed."""

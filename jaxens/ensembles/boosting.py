@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxens.core import settings
-from jaxens.core.arrays import next_power_of_two, pad_rows, per_row
+from jaxens.core.arrays import matmul, next_power_of_two, pad_rows, per_row
 from jaxens.core.blocks import map_row_blocks
 from jaxens.core.data import Data
 from jaxens.core.learner import Learner, SteppedLearner, checked_learner, handed_to, scan_until
@@ -20,7 +20,6 @@ from jaxens.core.loss import Loss
 from jaxens.core.one_score import OneScore, Turn, take_turns
 from jaxens.core.pytree import PyTree, static
 from jaxens.core.settings import Number
-from jaxens.core.sums import total
 from jaxens.core.trimming import Trimmable
 from jaxens.ensembles.quadratic import joint_line_search_at, line_search_at, pseudo_residuals
 from jaxens.ensembles.wrapper import Wrapper
@@ -210,7 +209,10 @@ class Boosting(Wrapper, SteppedLearner):
 
     def predict_scores(self, params: FittedRounds, X: Array, loss: Loss) -> Array:
         def score_block(X: Array) -> Array:
-            return total(self._increments(params, X)) + params.start[None]
+            increments = self._increments(params, X)
+            # As a product, the sum over rounds is several times faster on CPU.
+            sums = matmul(jnp.ones(len(increments), increments.dtype), increments.reshape(len(increments), -1))
+            return sums.reshape(increments.shape[1:]) + params.start[None]
 
         return map_row_blocks(score_block, X, len(params.stored_step_sizes) * params.start.size)
 

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jaxens.core import settings
 from jaxens.core.arrays import take
+from jaxens.core.blocks import CPU_BLOCK_VALUES
 from jaxens.core.data import Data
 from jaxens.core.groups import Row
 from jaxens.core.learner import Learner
@@ -130,7 +131,10 @@ class Tree(GrownTree):
         if len(X) < _FEW_ROWS:
             return jax.vmap(self.predict, (0, None))(stacked_params, X)
         selector = self.selector(stacked_params, X)
-        return super().predict_each(stacked_params, X) if selector is None else lax.map(*selector)
+        if selector is None:
+            return super().predict_each(stacked_params, X)
+        # Many trees in one kernel are enough work for XLA to share among the cores.
+        return lax.map(*selector, batch_size=max(1, CPU_BLOCK_VALUES // len(X)))
 
     def selector(self, trees: FittedTree, X: Array) -> Selector | None:
         return heap_selector(trees, X)

@@ -81,7 +81,10 @@ class Softmax(ClassificationLoss):
     n_classes: int | None = static()
 
     def __call__(self, score: Array, y: Array) -> Array:
-        return jax.nn.logsumexp(score) - jnp.sum(jnp.where(jnp.arange(len(score)) == y, score, 0))
+        # The logsumexp of all the scores would round a small loss away.
+        is_own = jnp.arange(len(score)) == y
+        others = jax.nn.logsumexp(jnp.where(is_own, jnp.finfo(score.dtype).min, score))
+        return _softplus(others - jnp.sum(jnp.where(is_own, score, 0)))
 
     def along(self, index: Array, score: Array, y: Array, others: Array) -> Array:
         return _softplus(jnp.where(y == index, others - score, score - others))

@@ -97,4 +97,7 @@ def _bin_columns(X: Array, weights: Array, n_bins: int) -> tuple[Array, ...]:
         return codes.astype(np.min_scalar_type(n_bins)), jnp.pad(edges, 1, constant_values=jnp.inf)
 
     codes, upper = map_in_blocks(bin_column, X.T, 64 * len(X))
-    return codes.T, upper, _packed(codes), codes.max(), codes.min() == MISSING
+    words = _packed(codes)
+    # Transposing words is 3 times faster on CPU than transposing bytes.
+    by_row = lax.bitcast_convert_type(words.T, codes.dtype).reshape(len(X), -1)[:, : len(codes)]
+    return by_row, upper, words, codes.max(), codes.min() == MISSING

@@ -8,7 +8,6 @@ from jax import Array, lax
 from jaxens.core.arrays import count_below, from_ordinal, put, running_count, take, to_ordinal
 from jaxens.core.sums import total
 
-_GRID_BITS = 18
 _MOST_ROWS_SORTED = 2**17
 
 
@@ -30,7 +29,7 @@ def find_edges(x: Array, masses: Array, n_bins: int) -> Array:
     if len(x) <= _MOST_ROWS_SORTED:
         return by_sorting()
     # Counting on a grid is 10 times faster on CPU than sorting.
-    edges, is_fine = _edges(_grid_cells(ordinals, masses), n_bins)
+    edges, is_fine = _edges(_grid_cells(ordinals, masses, min(n_bins.bit_length() + 10, 18)), n_bins)
     return lax.cond(is_fine & (total(masses > 0) > _MOST_ROWS_SORTED), lambda: edges, by_sorting)
 
 
@@ -50,12 +49,12 @@ def _distinct_values(ordinals: Array, masses: Array) -> _Runs:
     return _Runs(from_ordinal(values), from_ordinal(values), jnp.zeros_like(masses).at[place].add(mass, mode="drop"))
 
 
-def _grid_cells(ordinals: Array, masses: Array) -> _Runs:
+def _grid_cells(ordinals: Array, masses: Array, n_bits: int) -> _Runs:
     """The occupied cells of an even grid over the ordinals, which is finer where the values are smaller."""
-    limits, size = jnp.iinfo(ordinals.dtype), 2**_GRID_BITS
+    limits, size = jnp.iinfo(ordinals.dtype), 2**n_bits
     low = jnp.where(masses > 0, ordinals, limits.max).min()
     ordinals = jnp.where(masses > 0, ordinals, low)
-    shift = jnp.maximum(limits.bits - lax.clz(ordinals.max() - low) - _GRID_BITS, 0)
+    shift = jnp.maximum(limits.bits - lax.clz(ordinals.max() - low) - n_bits, 0)
     cell = lax.shift_right_logical(ordinals - low, shift).astype(jnp.uint32)
     lowest = jnp.full(size, limits.max, ordinals.dtype).at[cell].min(ordinals, mode="promise_in_bounds")
     highest = jnp.full(size, limits.min, ordinals.dtype).at[cell].max(ordinals, mode="promise_in_bounds")
@@ -66,7 +65,7 @@ def _grid_cells(ordinals: Array, masses: Array) -> _Runs:
 
 
 def _edges(runs: _Runs, n_bins: int) -> tuple[Array, Array]:
-    """The edges, and whether every run of several values is under a quarter of a bin."""
+    """The edges, and whether the runs are fine enough. If they outnumber the bins, light ones may hold many values."""
     lowest, highest, masses = runs
     n_runs, later_bins = total(masses > 0), jnp.arange(1, n_bins, dtype=jnp.int32)
     capped = _cap_heavy_values(jnp.where(jnp.isinf(lowest) & (masses > 0), 2**30, masses), total(masses), n_bins)
@@ -77,8 +76,8 @@ def _edges(runs: _Runs, n_bins: int) -> tuple[Array, Array]:
     below, above = (take(ends, jnp.clip(at, 0, len(ends) - 1)) for ends, at in ((highest, first - 1), (lowest, first)))
     middle = jnp.minimum(below / 2 + above / 2, jnp.finfo(below.dtype).max)
     edges = jnp.where((below <= middle) & (middle < above), middle, below)
-    is_fine = (lowest == highest) | ((masses <= reached[-1] // (4 * n_bins)) & jnp.isfinite(highest - lowest))
-    return lax.sort(jnp.where(is_edge, edges, jnp.inf)), is_fine.all()
+    may_merge = (n_runs > n_bins) & (masses <= reached[-1] // (4 * n_bins)) & jnp.isfinite(highest - lowest)
+    return lax.sort(jnp.where(is_edge, edges, jnp.inf)), ((lowest == highest) | may_merge).all()
 
 
 def _cap_heavy_values(masses: Array, whole: Array, n_bins: int) -> Array:

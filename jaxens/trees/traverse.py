@@ -25,10 +25,11 @@ def find_leaves(nodes: Nodes, X: Array) -> Array:
 def find_binned_leaves(nodes: Nodes, bins: Bins) -> Array:
     """The same for the rows that were binned, whose codes are a quarter as much to read."""
     cut = 1 + jnp.sum(take(bins.upper, nodes.feature)[:, 1:] < nodes.threshold[:, None], 1, dtype=jnp.int32)
+    rules = cut << 1 | nodes.missing_right
 
     def goes_right(node: Array) -> Array:
-        code = bins.code_of(take(nodes.feature, node))
-        return (code > take(cut, node)) | ((code == MISSING) & take(nodes.missing_right, node))
+        code, rule = bins.code_of(take(nodes.feature, node)), take(rules, node)
+        return (code > rule >> 1) | ((code == MISSING) & (rule & 1 > 0))
 
     return _descend(nodes, goes_right, len(bins.codes))
 
@@ -52,6 +53,6 @@ def _descend(nodes: Nodes | ObliqueNodes, goes_right: Callable[[Array], Array], 
     node = jnp.zeros(n_rows, jnp.int32)
     if nodes.heap_depth is None:
         node = lax.while_loop(lambda node: jnp.any(take(nodes.left, node) > 0), step_down, node)
-    else:
-        node = lax.fori_loop(0, nodes.heap_depth, lambda _, node: step_down(node), node)
-    return -take(nodes.left, node)
+        return -take(nodes.left, node)
+    node = lax.fori_loop(0, nodes.heap_depth, lambda _, node: 2 * node + 1 + goes_right(node), node)
+    return node - (2**nodes.heap_depth - 1)
