@@ -54,3 +54,27 @@ def tree(X, y, weights, *, max_depth=np.inf, max_leaves=np.inf, min_leaf_weight=
 
 def finite_difference(fn, x, direction, step=1e-6):
     return (fn(x + step * direction) - fn(x - step * direction)) / (2 * step)
+
+
+def oblivious_tree(X, y, weights, *, max_depth, min_leaf_weight=1, l2=0):
+    """The training rows' predictions. A node takes its level's split only if that is allowed and helps it."""
+    prior = np.average(y, 0, weights)
+    targets, nodes = (y - prior).reshape(len(y), -1).astype(float), [np.ones(len(y), bool)]
+
+    def value(rows):
+        return weights[rows] @ targets[rows] / (weights[rows].sum() + l2)
+
+    def score(rows):
+        return (value(rows) ** 2).sum() * (weights[rows].sum() + l2)
+
+    def gain(rows, left):
+        if min(weights[rows & left].sum(), weights[rows & ~left].sum()) < min_leaf_weight:
+            return 0
+        return max(score(rows & left) + score(rows & ~left) - score(rows), 0)
+
+    for _ in range(max_depth):
+        left = max(
+            (left for x in X.T for left in divisions(x)), key=lambda left: sum(gain(rows, left) for rows in nodes)
+        )
+        nodes = [child for rows in nodes for child in ([rows & left, rows & ~left] if gain(rows, left) else [rows])]
+    return sum(np.outer(rows, value(rows)) for rows in nodes).reshape(y.shape) + prior

@@ -30,6 +30,13 @@ CASES = {
         lambda rate: je.gradient_boosting(n_rounds=4, learning_rate=rate, max_depth=2, patience=2),
         losses.softmax(3),
     ),
+    "oblivious": (lambda rate: je.oblivious_tree(max_depth=3, max_features=3, l2=rate), losses.squared_error()),
+    "sampled-and-sketched": (
+        lambda rate: je.gradient_boosting(
+            n_rounds=3, learning_rate=rate, max_depth=2, search_fraction=0.5, sketch_size=2
+        ),
+        losses.softmax(3),
+    ),
     "boosted-user": (lambda rate: je.boosting(ridge, n_rounds=3, learning_rate=rate), losses.huber(0.5)),
     "nested": (
         lambda rate: je.boosting(je.bagging(je.stump(), n_members=2), n_rounds=3, learning_rate=rate),

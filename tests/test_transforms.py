@@ -28,6 +28,10 @@ def booster(base):
         (booster(je.tree(max_depth=2, l2=1)), lambda scale: je.losses.squared_error()),
         (booster(je.stump(l2=1)), lambda scale: je.losses.custom(cauchy, params=scale)),
         (booster(je.stump()), lambda scale: je.losses.quantile(0.3)),
+        (
+            je.boosting(je.oblivious_tree(max_depth=2, search_fraction=0.7), n_rounds=3, joint=True),
+            lambda scale: je.losses.custom(two_scores, params=scale, n_outputs=2),
+        ),
         (booster(ridge), lambda scale: je.losses.absolute_error()),
         (je.random_forest(n_members=2, max_depth=2), lambda scale: je.losses.squared_error()),
         (je.constant(), lambda scale: je.losses.custom(two_scores, params=scale, n_outputs=2)),
@@ -40,6 +44,7 @@ def booster(base):
         "newton",
         "curved-search",
         "kinked-search",
+        "joint",
         "kinked-multiplier",
         "forest",
         "coupled-scores",

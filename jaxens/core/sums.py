@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxens.core.arrays import add_rows, divide, from_ordinal, per_row, put, to_ordinal
+from jaxens.core.arrays import add_rows, divide, from_ordinal, pad_rows, per_row, put, to_ordinal
 
+_MASKED_BLOCK_VALUES = 2**28
 _MAX_MASKED_SEGMENTS = 1024
 
 
@@ -50,8 +51,16 @@ def _scattered_totals(n_segments: int, values: Array, segment: Array) -> Array:
 
 
 def _masked_totals(n_segments: int, values: Array, segment: Array) -> Array:
-    member = segment[None, None] == jnp.arange(n_segments)[:, None, None]
-    return jnp.where(member, values.T[None], 0).sum(2)
+    # Blocks bound the mask even if the compiler does not fuse it away, and the checkpoint keeps it from autodiff.
+    @jax.checkpoint
+    def of_block(rows: tuple[Array, Array]) -> Array:
+        values, segment = rows
+        return jnp.where(segment[None, None] == jnp.arange(n_segments)[:, None, None], values.T[None], 0).sum(2)
+
+    n_blocks = -(-n_segments * values.size // _MASKED_BLOCK_VALUES)
+    block = -(-len(values) // n_blocks)
+    blocks = [pad_rows(each, n_blocks * block).reshape(n_blocks, block, *each.shape[1:]) for each in (values, segment)]
+    return lax.map(of_block, (blocks[0], blocks[1])).sum(0)
 
 
 def _sorted_totals(n_segments: int, values: Array, segment: Array) -> Array:

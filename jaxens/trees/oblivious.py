@@ -9,7 +9,7 @@ from jax import Array
 from jaxens.trees import randomness
 from jaxens.trees.binning import MISSING
 from jaxens.trees.problem import Problem, Scale
-from jaxens.trees.split import TIE, Splits, best_feature, candidates_from_sums, gains_of, penalty, separation, true_gain
+from jaxens.trees.split import TIE, Splits, best_feature, candidates_from_sums, penalty, separation, true_gain
 
 
 def no_gains(problem: Problem) -> Array:
@@ -30,7 +30,8 @@ def add_gains(gains: Array, problem: Problem, left: Array, scale: Scale, units: 
         candidates = candidates_from_sums(left)
         cost = penalty(problem, candidates.whole, scale)[None, None, None]
         wide = candidates.side_by_side() if scale.weight.ndim == 0 else candidates
-        apart = jnp.stack(gains_of(problem, wide, scale, None)[0]).reshape(*gains.shape, -1)
+        apart = jnp.stack([separation(problem, side, wide.whole, scale) for side in wide.sides(problem)])
+        apart = apart.reshape(*gains.shape, -1)
         units = units[None, None, None]
         return jnp.where((apart > -jnp.inf) & (units > 0), jnp.maximum(apart - cost, 0) * units, -1)
 
@@ -45,12 +46,13 @@ def shared_split(
     """The best split, as each node sees it. `sums_of(feature)` gives the level's prefix sums (bins, stats, nodes)."""
     rank = randomness.feature_ranks(seed[None], problem.bins.n_features) if problem.draws_features else None
     feature = best_feature(gains.max((0, 1))[:, None], rank, problem.n_drawn)[0]
-    own, sums = gains[:, :, feature], sums_of(feature)
+    # No threshold sends only the missing values left. The last cut, with them on the right, does as well.
+    own, sums = gains[:, :, feature].at[:, MISSING].set(-jnp.inf), sums_of(feature)
     side, cut = jnp.divmod((own >= own.max() * (1 - TIE)).argmax().astype(jnp.int32), problem.bins.width)
     missing, whole = sums[MISSING], sums[-1]
     left = sums[cut] - jnp.where(side == 0, missing, 0)
     apart = separation(problem, left[None, :, None], whole, scale)[0, 0]
-    can_split = may_split & (sums[cut, 0] > missing[0]) & (apart > -jnp.inf)
+    can_split = may_split & (apart > -jnp.inf)
     left_weight, right_weight = left[0] * scale.weight, (whole[0] - left[0]) * scale.weight
     is_heavier_right = jnp.where(can_split, right_weight - left_weight * (1 + TIE), 0).sum() > 0
     missing_right = jnp.where((can_split & (missing[0] > 0)).any(), side == 0, is_heavier_right)

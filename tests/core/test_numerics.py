@@ -38,7 +38,8 @@ def test_ordinals_keep_order_and_round_trip(values):
 
 
 @pytest.mark.parametrize("back_end", [sums._scattered_totals, sums._masked_totals, sums._sorted_totals])
-def test_segment_totals_match_float64(back_end):
+def test_segment_totals_match_float64(back_end, monkeypatch):
+    monkeypatch.setattr(sums, "_MASKED_BLOCK_VALUES", 2**15)
     rng = np.random.default_rng(0)
     values, segment = rng.random((10_001, 2), np.float32), rng.choice([0, 1, 2, 5], 10_001, p=[0.9, 0.09, 0.009, 0.001])
     expected = np.stack([np.bincount(segment, column, 7) for column in values.T], 1)

@@ -67,6 +67,38 @@ def test_multiclass_matches_a_numpy_newton_booster():
     np.testing.assert_allclose(model(features), special.softmax(scores, 1), atol=1e-5)
 
 
+def test_joint_rounds_match_a_numpy_booster_with_a_diagonal_hessian():
+    (features, y), weights = classification(80, 3), np.random.default_rng(0).uniform(1, 2, 80)
+    scores = np.tile(np.log(np.bincount(y, weights) / weights.sum()), (80, 1))
+    for _ in range(3):
+        p = special.softmax(scores, 1)
+        slopes, curvature = np.eye(3)[y] - p, p * (1 - p)
+        shared = curvature.mean(1)
+        values = reference.tree(features, slopes / shared[:, None], weights, max_depth=2, l2=1, curvature=shared)
+        for leaf in np.unique(values, axis=0):
+            rows = (values == leaf).all(1)
+            penalty = np.average(curvature, 0, weights)
+            scores[rows] += 0.3 * (weights[rows] @ slopes[rows]) / (weights[rows] @ curvature[rows] + penalty)
+    learner = je.boosting(je.tree(max_depth=2, l2=1), n_rounds=3, learning_rate=0.3, joint=True)
+    model = fit(learner, features, y, loss=losses.softmax(), weights=weights)
+    np.testing.assert_allclose(model(features), special.softmax(scores, 1), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("base", "loss", "y"),
+    [
+        (je.tree(max_depth=2), losses.softmax(8), classification(n_classes=8)[1]),
+        (je.tree(max_depth=2), losses.quantile([0.2, 0.8]), Y),
+        (je.linear(), losses.normal(), Y),
+    ],
+    ids=["overshooting", "flat", "linear"],
+)
+def test_full_joint_steps_never_raise_the_loss(base, loss, y):
+    history = fit(je.boosting(base, n_rounds=10, learning_rate=1, joint=True), X, y, loss=loss).params.train_loss
+    assert (np.diff(history) < 1e-5).all()
+    assert history[-1] < 0.9 * je.evaluate(fit(je.constant(), X, y, loss=loss), X, y)
+
+
 def test_each_output_is_boosted_as_if_alone():
     learner, targets = je.boosting(je.stump(l2=1), n_rounds=10), np.stack([Y, 100 * X[:, 3]], 1)
     np.testing.assert_allclose(fit(learner, X, targets)(X).T, [fit(learner, X, y)(X) for y in targets.T], atol=1e-4)

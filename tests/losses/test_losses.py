@@ -84,6 +84,11 @@ def test_a_bounded_loss_is_minimised_far_from_zero():
     np.testing.assert_allclose(model(X), 500, atol=0.05)
 
 
+def test_a_confident_softmax_keeps_its_small_loss():
+    value = je.losses.softmax(3)(jnp.array([30.0, 10.0, 8.0]), jnp.int32(0))
+    np.testing.assert_allclose(value, np.log1p(np.exp(-20) + np.exp(-22)), rtol=1e-5)
+
+
 def test_normal_pools_by_matching_moments():
     pooled = losses.normal().pool(jnp.array([[[0.0, 1.0]], [[4.0, 2.0]]]), jnp.array([3.0, 1.0]))
     np.testing.assert_allclose(pooled, [[1, np.sqrt(0.75 * (1 + 1) + 0.25 * (4 + 9))]], rtol=1e-6)

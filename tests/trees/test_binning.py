@@ -51,3 +51,30 @@ def test_a_common_value_is_alone_and_leaves_the_other_bins_to_rare_ones():
 def test_more_than_255_bins():
     x = rng.permutation(5000) % 1000
     np.testing.assert_array_equal(binned(x, n_bins=1000)[0], x + 1)
+
+
+MANY = 150_000
+LARGE_COLUMNS = {
+    "normal": lambda: rng.normal(size=MANY),
+    "heavy-tailed": lambda: rng.standard_cauchy(MANY),
+    "narrow-with-an-outlier": lambda: np.append(1 + rng.random(MANY - 1) / 1000, -1e30),
+    "with-infinities": lambda: np.append(rng.normal(size=MANY - 2), [np.inf, -np.inf]),
+}
+
+
+@pytest.mark.parametrize("name", LARGE_COLUMNS)
+def test_bins_of_a_column_too_large_to_sort_hold_equal_weight(name):
+    x, weights = LARGE_COLUMNS[name]().astype(np.float32), rng.random(MANY)
+    codes, upper = binned(x, weights)
+    np.testing.assert_array_equal(codes, 1 + np.searchsorted(upper[1:], x))
+    shares = np.bincount(codes[np.isfinite(x)], weights[np.isfinite(x)]) / weights.sum()
+    shares = shares[shares > 0]
+    assert len(shares) >= (12 if np.isinf(x).any() else 16)
+    assert not set(codes[np.isinf(x)]) & set(codes[np.isfinite(x)])
+    np.testing.assert_allclose(shares, 1 / len(shares), rtol=0.25)
+
+
+def test_a_large_column_keeps_rare_values_however_close():
+    x = np.zeros(MANY, np.float32)
+    x[:4] = 1, np.nextafter(np.float32(1), 2), -1e30, 1e30
+    assert len(np.unique(binned(x)[0])) == 5
