@@ -45,7 +45,12 @@ def _peer(classifier, regressor, first_rounds, depth_6, **always):
 LIBRARIES = {
     "jaxens": Library(_fit_ours, _predict_ours, {"min_leaf_weight": 20}),
     "LightGBM": _peer(
-        LGBMClassifier, LGBMRegressor, lambda n: {"num_iteration": n}, {"num_leaves": 64}, verbose=-1, n_jobs=os.cpu_count()
+        LGBMClassifier,
+        LGBMRegressor,
+        lambda n: {"num_iteration": n},
+        {"num_leaves": 64},
+        verbose=-1,
+        n_jobs=os.cpu_count(),
     ),
     "XGBoost": _peer(XGBClassifier, XGBRegressor, lambda n: {"iteration_range": (0, n)}, {}),
     "CatBoost": _peer(

@@ -1,97 +1,201 @@
-"""Fit and prediction times on CPU beside LightGBM, XGBoost and scikit-learn, with binning and every core."""
+"""Fit and prediction times on CPU beside LightGBM, XGBoost, CatBoost and scikit-learn, with binning and every core."""
 
 import argparse
-import os
-import resource
-import subprocess
-import sys
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
+import matplotlib.pyplot as plt
 import numpy as np
-from common import make_data, print_header, print_row, print_setup, race
+from boosters import LIBRARIES
+from common import make_data, print_header, print_row, print_setup, race, sweep_inputs, sweep_loss
+from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
+from sklearn.metrics import log_loss
+from tasks import SyntheticTask, Task
 
 import jaxens as je
 
+# For each library, the most rounds and the quickest settings found by trial. LightGBM's defaults compete as well.
+QUICK_ON_MANY_ROWS = {
+    "jaxens": (30, {"learning_rate": 0.9, "n_bins": 31, "max_depth": 8, "search_fraction": 0.1}),
+    "LightGBM": (30, {"learning_rate": 0.8, "max_bin": 63}),
+    "XGBoost": (40, {"learning_rate": 0.5, "max_bin": 63}),
+    "CatBoost": (30, {"learning_rate": 0.9, "border_count": 63, "subsample": 0.1, "leaf_estimation_iterations": 1}),
+}
+QUICK_ON_LETTER = {
+    "jaxens": (100, {"learning_rate": 0.3, "max_depth": 8, "l2": 20, "sketch_size": 2}),
+    "LightGBM": (100, {}),
+    "XGBoost": (150, {}),
+    "CatBoost": (600, {"learning_rate": 0.3}),
+}
 
-def fitter(learner, X, y, loss=None):
-    return lambda: je.fit(jax.random.key(0), learner, X, y, loss=loss)
+
+class Result(NamedTuple):
+    """`seconds` and `losses` are by library."""
+
+    work: str
+    target: float
+    seconds: dict
+    first_call_extra: float
+    losses: dict
+
+    @property
+    def fastest_peer(self):
+        return min((name for name in self.seconds if name != "jaxens"), key=self.seconds.get)
+
+    @property
+    def ratio(self):
+        return self.seconds["jaxens"] / self.seconds[self.fastest_peer]
+
+    def cells(self):
+        ours, *peers = self.seconds
+        others = ", ".join(f"{name} {self.seconds[name]:.3g}" for name in sorted(peers, key=self.seconds.get))
+        loss = f"{self.losses[ours] / self.losses[self.fastest_peer]:.3f}" if self.losses else ""
+        timing = f"{self.seconds[ours]:.3g}", others, f"{self.ratio:.2f}", self.target
+        return self.work, *timing, loss, f"{self.first_call_extra:.1f}"
 
 
-def report(work, times, quality, first_calls):
-    fastest_peer = min(seconds for name, seconds in times.items() if name != "jaxens")
-    for name, seconds in times.items():
-        ours = name == "jaxens"
-        extra = f"{first_calls[name] - seconds:.1f}" if ours else ""
-        ratio = f"{seconds / fastest_peer:.2f}" if ours else ""
-        print_row(work if ours else "", name, f"{seconds:.3g}", extra, ratio, quality.get(name, ""))
+def contest(work, target, contenders, repeats, loss_of=None, n_calls=1):
+    """Ours comes first. A contender makes `n_calls` calls, and `loss_of(name, result)` judges what it returns."""
+    jax.clear_caches()
+    results, first, seconds = race(contenders, repeats)
+    losses = {name: loss_of(name, result) for name, result in results.items()} if loss_of else {}
+    each = {name: total / n_calls for name, total in seconds.items()}
+    return Result(work, target, each, first["jaxens"] - seconds["jaxens"], losses)
 
 
-def boosting(n_rows, repeats):
-    from lightgbm import LGBMClassifier
-    from sklearn.metrics import log_loss
-    from xgboost import XGBClassifier
+def synthetic_tasks(args, *sizes):
+    for n_rows in (max(int(size * args.scale), 200) for size in sizes):
+        yield f"{n_rows:,} x 28", SyntheticTask(n_rows)
 
-    (X, y), (X_test, y_test) = make_data(n_rows), make_data(100_000, seed=1)
-    shared = {"n_estimators": 100, "max_depth": 6, "learning_rate": 0.1, "reg_lambda": 1, "n_jobs": os.cpu_count()}
-    contenders = {
-        "jaxens": fitter(je.gradient_boosting(n_rounds=100, max_depth=6), X, y, je.losses.logistic()),
-        "LightGBM": lambda: LGBMClassifier(num_leaves=64, verbose=-1, **shared).fit(X, y),
-        "XGBoost": lambda: XGBClassifier(**shared).fit(X, y),
+
+def real_tasks(args, *names):
+    return ((name, Task(args.data, name)) for name in names if args.data)
+
+
+def loss_after(task, name, model, n_rounds):
+    return task.test_loss(LIBRARIES[name].predict(model, task.test[0], n_rounds))
+
+
+def boosting(args):
+    for title, task in (*synthetic_tasks(args, 20_000, 200_000, 1_000_000), *real_tasks(args, "flights", "adult")):
+        fits = {name: partial(library.fit, task, 100, **library.depth_6) for name, library in LIBRARIES.items()}
+        yield contest(f"boost, {title}", 1.0, fits, args.repeats, partial(loss_after, task, n_rounds=100))
+
+
+def time_to_loss(args):
+    for title, task in synthetic_tasks(args, 1_000_000):
+        yield race_to_loss(title, 0.7, task, QUICK_ON_MANY_ROWS, args.repeats)
+    for title, task in real_tasks(args, "letter"):
+        yield race_to_loss(title, 0.5, task, QUICK_ON_LETTER, args.repeats)
+
+
+def race_to_loss(title, target, task, quick, repeats):
+    """Each library's rounds are found first, untimed. A peer that never gets there is left out."""
+    goal, rounds = loss_after(task, "LightGBM", LIBRARIES["LightGBM"].fit(task, 100), 100), {}
+    for name, (most, settings) in quick.items():
+        model = LIBRARIES[name].fit(task, most, **settings)
+        loss = partial(loss_after, task, name, model)
+        needed = next((n for n in range(1, most + 1, 1 + most // 200) if loss(n) <= goal), None)
+        if needed or name in ("jaxens", "LightGBM"):
+            rounds[name] = needed or most
+    fits = {name: partial(LIBRARIES[name].fit, task, n, **quick[name][1]) for name, n in rounds.items()}
+    return contest(
+        f"reach LightGBM's loss, {title}",
+        target,
+        fits,
+        repeats,
+        lambda name, m: loss_after(task, name, m, rounds[name]),
+    )
+
+
+def forests(args):
+    for title, task in (*synthetic_tasks(args, 20_000, 200_000), *real_tasks(args, "letter", "california")):
+        n_trees = 100 if len(task.train[0]) < 100_000 else 20
+        peer = RandomForestClassifier if task.classifies else RandomForestRegressor
+        fits = {
+            "jaxens": partial(task.fit, je.random_forest(n_members=n_trees)),
+            "scikit-learn": partial(peer(n_trees, max_features="sqrt", n_jobs=-1, random_state=0).fit, *task.train),
+        }
+        yield contest(f"forest of {n_trees}, {title}", 0.5, fits, args.repeats, partial(forest_error, task))
+
+
+def forest_error(task, name, model):
+    if name != "jaxens":
+        return task.error(model.predict)
+    return task.error(partial(je.predict_labels, model) if task.classifies else model)
+
+
+def prediction(args):
+    ((_, task),) = synthetic_tasks(args, 200_000)
+    models = {name: library.fit(task, 100, **library.depth_6) for name, library in LIBRARIES.items()}
+    oblivious = task.fit(je.boosting(je.oblivious_tree(l2=1)))
+    X, repeats, xgboost = task.test[0], 5 * args.repeats, models["XGBoost"].get_booster()
+    calls = {"jaxens": partial(models["jaxens"], X), "XGBoost": partial(xgboost.inplace_predict, X)}
+    yield contest("predict 100,000 rows", 0.7, calls, repeats, lambda _, p: task.test_loss(p))
+    calls = {"jaxens": partial(oblivious, X), "CatBoost": partial(models["CatBoost"].predict_proba, X)}
+    yield contest("the same, oblivious trees", 1.0, calls, repeats, lambda _, p: task.test_loss(p))
+
+    calls = {
+        "jaxens": partial(jax.jit(models["jaxens"].__call__), jnp.asarray(X[:1])),
+        "LightGBM": partial(models["LightGBM"].booster_.predict, X[:1], num_threads=1),
+        "XGBoost": partial(xgboost.inplace_predict, X[:1]),
+        "CatBoost": partial(models["CatBoost"].predict_proba, X[0], thread_count=1),
     }
-    models, first_fits, fit_times = race(contenders, repeats)
-    predictors = {
-        "jaxens": lambda: je.predict(models["jaxens"], X_test),
-        "LightGBM": lambda: models["LightGBM"].booster_.predict(X_test),
-        "XGBoost": lambda: models["XGBoost"].get_booster().inplace_predict(X_test),
+    in_a_row = {name: partial(call_often, call, 1000) for name, call in calls.items()}
+    yield contest("predict one row", 0.5, in_a_row, repeats, n_calls=1000)
+
+
+def call_often(call, n_calls):
+    for _ in range(n_calls):
+        np.asarray(call())
+
+
+def sweep(args):
+    """LightGBM is the quickest peer on so few rows, by a factor of over 2."""
+    (X, y), lightgbm = make_data(2000), LIBRARIES["LightGBM"]
+    inputs = sweep_inputs(max(int(64 * args.scale), 1), len(X))
+
+    def peer_loss(rate, penalty, trains):
+        task = argparse.Namespace(classifies=True, train=(X[trains], y[trains]))
+        model = lightgbm.fit(task, 100, **lightgbm.depth_6 | {"learning_rate": rate, "reg_lambda": penalty})
+        return log_loss(y[~trains], lightgbm.predict(model, X[~trains], 100))
+
+    sweeps = {
+        "jaxens": partial(jax.jit(jax.vmap(partial(sweep_loss, X, y))), *inputs),
+        "LightGBM": lambda: np.array(list(map(peer_loss, *inputs))),
     }
-    predictions, first_predictions, predict_times = race(predictors, 3 * repeats)
-    quality = {name: f"log loss {log_loss(y_test, p):.4f}" for name, p in predictions.items()}
-    report(f"boost 100 trees of depth 6, {n_rows:,} x 28", fit_times, quality, first_fits)
-    report("predict 100,000 rows with them", predict_times, {}, first_predictions)
+    work = f"{len(inputs[0]) // 5} settings x 5 folds, 2,000 x 28"
+    yield contest(work, 0.5, sweeps, 1, lambda _, losses: losses.reshape(-1, 5).mean(1).min())
 
 
-def forest(n_rows, repeats):
-    from sklearn.ensemble import RandomForestClassifier
-
-    (X, y), (X_test, y_test) = make_data(n_rows), make_data(20_000, seed=1)
-    contenders = {
-        "jaxens": fitter(je.random_forest(n_members=100), X, y, je.losses.logistic()),
-        "scikit-learn": lambda: RandomForestClassifier(100, n_jobs=-1, random_state=0).fit(X, y),
-    }
-    models, first_fits, fit_times = race(contenders, repeats)
-    predictors = {
-        "jaxens": lambda: je.predict_labels(models["jaxens"], X_test),
-        "scikit-learn": lambda: models["scikit-learn"].predict(X_test),
-    }
-    labels, first_predictions, predict_times = race(predictors, repeats)
-    quality = {name: f"error {np.mean(each != y_test):.4f}" for name, each in labels.items()}
-    report(f"forest of 100 full trees, {n_rows:,} x 28", fit_times, quality, first_fits)
-    report("predict 20,000 rows with it", predict_times, {}, first_predictions)
-
-
-def memory(n_rows):
-    """Runs in a process of its own, so that the peak is this fit's."""
-    jax.block_until_ready(fitter(je.gradient_boosting(), *make_data(n_rows), je.losses.logistic())())
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    print(f"\nBoosting {n_rows:,} x 28: the process peaked at {peak / 1e9:.2f} GB, data and compiler included.")
+def plot(results, path):
+    figure, axes = plt.subplots(figsize=(8, 1 + 0.32 * len(results)), layout="constrained")
+    names, ratios, targets = zip(*((each.work, each.ratio, each.target) for each in results), strict=True)
+    colours = ["tab:blue" if ratio <= target else "tab:orange" for ratio, target in zip(ratios, targets, strict=True)]
+    axes.bar_label(axes.barh(names, ratios, color=colours), fmt="%.2f", label_type="center")
+    axes.scatter(targets, names, marker="|", s=300, color="black", label="target", zorder=3)
+    axes.set(xlabel="jaxens's time over the fastest peer's (shorter is better)", ylim=(len(names) - 0.4, -0.6))
+    axes.legend()
+    figure.savefig(path, dpi=110)
 
 
 if __name__ == "__main__":
+    parts = {part.__name__: part for part in (boosting, time_to_loss, forests, prediction, sweep)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["boosting", "forest", "memory"])
-    parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--scale", type=float, default=1, help="a factor on the numbers of training rows")
+    parser.add_argument("--data", type=Path, help="a folder as tasks.py describes; without it, synthetic data alone")
+    parser.add_argument("--only", choices=parts, nargs="+", default=list(parts))
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--scale", type=float, default=1, help="a factor on the numbers of training rows and settings")
+    parser.add_argument("--plot", type=Path, help="where to save a picture of the ratios")
     args = parser.parse_args()
-    if args.only == "memory":
-        memory(int(1_000_000 * args.scale))
-        sys.exit()
-    print_setup("lightgbm", "scikit-learn")
-    if args.only is None:
-        # First, because a child inherits its parent's peak.
-        subprocess.run([sys.executable, __file__, "--only=memory", f"--scale={args.scale}"], check=True)
-    print_header("work", "library", "seconds", "first call, extra", "over fastest peer", "test")
-    if args.only != "forest":
-        boosting(int(200_000 * args.scale), args.repeats)
-    if args.only != "boosting":
-        jax.clear_caches()
-        forest(int(20_000 * args.scale), args.repeats)
+    print_setup("lightgbm", "xgboost", "catboost", "scikit-learn")
+    print_header("work", "jaxens, s", "peers, s", "time ratio", "target", "loss ratio", "first call, extra s")
+    results = []
+    for result in (result for name in args.only for result in parts[name](args)):
+        print_row(*result.cells())
+        results.append(result)
+    if args.plot:
+        plot(results, args.plot)
