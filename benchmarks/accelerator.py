@@ -92,6 +92,6 @@ if __name__ == "__main__":
     parser.add_argument("--only", choices=parts, nargs="+", default=list(parts))
     parser.add_argument("--scale", type=float, default=1, help="a factor on the numbers of rows, members and fits")
     args = parser.parse_args()
-    print_setup("scikit-learn")
+    print_setup("sklearn")
     for name in args.only:
         parts[name](args.scale)

@@ -67,7 +67,7 @@ if __name__ == "__main__":
     parser.add_argument("--sets", nargs="+", choices=SETS, default=SETS)
     parser.add_argument("--seeds", type=int, default=3, help="how many fits each forest's error averages")
     args = parser.parse_args()
-    print_setup("lightgbm", "scikit-learn")
+    print_setup("lightgbm", "sklearn")
     tasks = {name: Task(args.data, name) for name in args.sets}
     compare(tasks, lambda task: forest_errors(task, args.seeds), "scikit-learn")
     compare(tasks, boosting_errors, "LightGBM", "XGBoost")

@@ -74,6 +74,6 @@ if __name__ == "__main__":
     parser.add_argument("--data", type=Path, required=True, help="the folder of data sets")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     args = parser.parse_args()
-    print_setup("scikit-learn")
+    print_setup("sklearn")
     for part in args.only:
         parts[part](args.data)

@@ -1,6 +1,6 @@
 """What the benchmarks share: synthetic data, timing and tables."""
 
-import importlib.metadata
+import importlib
 import os
 import platform
 import time
@@ -63,5 +63,5 @@ def print_row(*cells):
 
 
 def print_setup(*packages):
-    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("jax", *packages))
+    versions = ", ".join(f"{name} {importlib.import_module(name).__version__}" for name in ("jax", *packages))
     print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, Python {platform.python_version()}, {versions}")

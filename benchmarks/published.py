@@ -124,7 +124,7 @@ if __name__ == "__main__":
     parser.add_argument("--trees", type=int, default=1000, help="the size of the spambase ensembles")
     parser.add_argument("--picture", default="spambase.png")
     args = parser.parse_args()
-    print_setup("scikit-learn")
+    print_setup("sklearn")
     print_header("data", "method", "jaxens, %", "published", "difference", "scikit-learn")
     for data in args.sets:
         if data == "spheres":

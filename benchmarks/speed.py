@@ -191,7 +191,7 @@ if __name__ == "__main__":
     parser.add_argument("--scale", type=float, default=1, help="a factor on the numbers of training rows and settings")
     parser.add_argument("--plot", type=Path, help="where to save a picture of the ratios")
     args = parser.parse_args()
-    print_setup("lightgbm", "xgboost", "catboost", "scikit-learn")
+    print_setup("lightgbm", "xgboost", "catboost", "sklearn")
     print_header("work", "jaxens, s", "peers, s", "time ratio", "target", "loss ratio", "first call, extra s")
     results = []
     for result in (result for name in args.only for result in parts[name](args)):

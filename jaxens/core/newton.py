@@ -175,7 +175,9 @@ def solve(
         is_noise = (length == 0) | ((promise >= search.promise) & (promise < 10 * eps))
         is_settled = is_noise | ~(promise > jnp.where(is_last, eps**1.5, 1e-3 * width))
         if not objective.loss.curves_everywhere:
-            is_settled |= (search.n_at_width >= _MAX_ITERATIONS_AT_A_WIDTH) & (~is_last | (promise < 1e-5))
+            # Within rounding of a kink, steps may promise much and then go back and forth by next to nothing.
+            is_spent = (promise < 1e-5) | (promise * length < eps**1.5)
+            is_settled |= (search.n_at_width >= _MAX_ITERATIONS_AT_A_WIDTH) & (~is_last | is_spent)
         return _Search(
             params=params + length * step,
             width=jnp.where(is_settled, jnp.maximum(width * _NARROWING, finest), width),

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxens.core import settings
-from jaxens.core.arrays import matmul, next_power_of_two, pad_rows, per_row
+from jaxens.core.arrays import next_power_of_two, pad_rows, per_row
 from jaxens.core.blocks import map_row_blocks
 from jaxens.core.data import Data
 from jaxens.core.learner import Learner, SteppedLearner, checked_learner, handed_to, scan_until
@@ -209,10 +209,9 @@ class Boosting(Wrapper, SteppedLearner):
 
     def predict_scores(self, params: FittedRounds, X: Array, loss: Loss) -> Array:
         def score_block(X: Array) -> Array:
-            increments = self._increments(params, X)
-            # As a product, the sum over rounds is several times faster on CPU.
-            sums = matmul(jnp.ones(len(increments), increments.dtype), increments.reshape(len(increments), -1))
-            return sums.reshape(increments.shape[1:]) + params.start[None]
+            # In training's order: a step too small to move a score recurs every round, and must not add up.
+            start = jnp.broadcast_to(params.start, (len(X), *params.start.shape))
+            return lax.scan(lambda so_far, step: (so_far + step, None), start, self._increments(params, X))[0]
 
         return map_row_blocks(score_block, X, len(params.stored_step_sizes) * params.start.size)
 
