@@ -81,11 +81,16 @@ def _edges(runs: _Runs, n_bins: int) -> tuple[Array, Array]:
 
 
 def _cap_heavy_values(masses: Array, whole: Array, n_bins: int) -> Array:
-    """Cap each mass at two bins' worth, which keeps it from sharing a bin and leaves the other bins to the rest."""
+    """Cap each mass at what keeps it from sharing a bin, which leaves the other bins to the rest."""
+    lighter_neighbour = jnp.minimum(jnp.pad(masses[1:], (0, 1)), jnp.pad(masses[:-1], (1, 0)))
 
-    def lower(_: Array, cap: Array) -> Array:
-        is_heavy = masses > cap
-        bins_left = jnp.maximum(n_bins - 2 * total(is_heavy), 2)
-        return (2 * (total(jnp.where(is_heavy, 0, masses)) // bins_left) + 2).astype(jnp.int32)
+    def bins_needed(size: Array) -> Array:
+        return jnp.where(lighter_neighbour >= size, 1, 2).astype(jnp.int32)
 
-    return jnp.minimum(masses, lax.fori_loop(0, 6, lower, (2 * (whole // n_bins)).astype(jnp.int32)))
+    def lower(_: Array, size: Array) -> Array:
+        is_heavy = masses > bins_needed(size) * size
+        bins_left = jnp.maximum(n_bins - total(jnp.where(is_heavy, bins_needed(size), 0)), 2)
+        return (total(jnp.where(is_heavy, 0, masses)) // bins_left + 1).astype(jnp.int32)
+
+    size = lax.fori_loop(0, 6, lower, (whole // n_bins).astype(jnp.int32))
+    return jnp.minimum(masses, bins_needed(size) * size)

@@ -48,6 +48,13 @@ def test_a_common_value_is_alone_and_leaves_the_other_bins_to_rare_ones():
     assert len(np.unique(codes)) >= 14
 
 
+def test_a_run_of_common_values_takes_one_bin_each():
+    x = np.append(np.arange(10).repeat(1000), 10 + rng.random(500))
+    codes = binned(x)[0]
+    assert [len(np.unique(x[codes == code])) for code in np.unique(codes)[:10]] == [1] * 10
+    assert len(np.unique(codes)) >= 14
+
+
 def test_more_than_255_bins():
     x = rng.permutation(5000) % 1000
     np.testing.assert_array_equal(binned(x, n_bins=1000)[0], x + 1)
