@@ -19,7 +19,10 @@ def take(table: Array | np.ndarray, index: Array) -> Array:
 
 
 def take_cells(table: Array, row: Array, column: Array) -> Array:
-    return table.at[row, column].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    if table.size >= 2**31:
+        return table.at[row, column].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    # Pairs of indices keep a CPU kernel from being vectorised.
+    return take(table.ravel(), row.astype(jnp.int32) * table.shape[1] + column.astype(jnp.int32))
 
 
 def take_rows(tree: PyTree, index: Array) -> PyTree:

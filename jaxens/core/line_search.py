@@ -35,8 +35,8 @@ class LineSearch(Struct):
 
     def leaf_steps(self, weights: Array, leaf: Array, n_leaves: int, l2: Array) -> Array:
         """One step for each leaf."""
-        terms = jnp.stack([self.gradient, self.curvature, jnp.ones_like(weights)], 1)
-        gradient, curvature, weight = segment_totals(weighted(terms, weights), leaf, n_leaves).T
+        terms = jnp.stack([weighted(self.gradient, weights), weighted(self.curvature, weights), weights], 1)
+        gradient, curvature, weight = segment_totals(terms, leaf, n_leaves).T
         newton = divide(-gradient, curvature + l2 * divide(total(curvature), total(weight)))
         group_sum = sum_over_segments(self.rows, weights, leaf, n_leaves)
         return self._confirm(group_sum, newton, gradient, shrink=divide(weight, weight + l2))

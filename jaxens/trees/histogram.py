@@ -64,11 +64,21 @@ def gather_and_scatter(bins: Bins, nodes: Array, stats: Array, counted: Array, n
     n_lanes = min(n_words * per_word, bins.n_features)
     positions, count = true_positions(counted, math.ceil(n_rows / chunk) * chunk)
 
+    # Adds to one cell wait for each other, so near the root idle nodes hold copies. That saves 7% on real columns.
+    entry, part = jnp.arange(chunk, dtype=jnp.int32), max(n_nodes // 4, 1)
+    stride = jnp.where(n_used <= part, part, 0)
+
+    def add_copies(table: Array) -> Array:
+        first, *others = jnp.unstack(table.reshape(-1, n_nodes // part, part * n_stats), axis=1)
+        return jnp.pad(sum(others, first), [(0, 0), (0, (n_nodes - part) * n_stats)]).reshape(table.shape)
+
     def of_group(first_word: Array | int) -> Array:
         def add_chunk(index: Array, lanes: list[Array]) -> list[Array]:
             rows = lax.dynamic_slice_in_dim(positions, index * chunk, chunk, allow_negative_indices=False)
-            is_real = index * chunk + jnp.arange(chunk) < count
-            own_stats, node = jnp.where(is_real[:, None], take(stats, rows), 0), take(nodes, rows).astype(jnp.uint32)
+            is_real = index * chunk + entry < count
+            rows = jnp.where(is_real, rows, entry)
+            own_stats = jnp.where(is_real[:, None], take(stats, rows), 0)
+            node = (take(nodes, rows) + entry * stride).astype(jnp.uint32)
             # One gather fetches several features, and costs as much as a scatter.
             last = len(bins.words) - 1
             words = [take_cells(bins.words, jnp.minimum(first_word + word, last), rows) for word in range(n_words)]
@@ -78,7 +88,8 @@ def gather_and_scatter(bins: Bins, nodes: Array, stats: Array, counted: Array, n
 
         lanes = [jnp.zeros((bins.width * n_nodes, n_stats), jnp.int32)] * n_lanes
         lanes = lax.fori_loop(0, (count + chunk - 1) // chunk, add_chunk, lanes)
-        return jnp.concatenate([lane.reshape(bins.width, n_nodes * n_stats) for lane in lanes], 1)
+        table = jnp.concatenate([lane.reshape(bins.width, n_nodes * n_stats) for lane in lanes], 1)
+        return lax.cond(stride > 0, add_copies, lambda table: table, table)
 
     if n_lanes == bins.n_features:
         return of_group(0).reshape(bins.width, n_lanes, n_nodes, n_stats)

@@ -139,8 +139,9 @@ class Problem(Struct):
         if curvature is not None:
             columns.append(jnp.ceil(pulls / scale.curvature)[:, None])
         columns.append(jnp.round((pulls / scale.target)[:, None] * targets))
-        stats = jnp.where(weights[:, None] > 0, jnp.concatenate(columns, 1), 0).astype(jnp.int32)
-        return jnp.pad(stats, [(0, 0), (0, self.padded_stats - self.n_stats)])
+        # Joined last, since any work after that would not be vectorised on CPU.
+        stats = [jnp.where(weights[:, None] > 0, column, 0).astype(jnp.int32) for column in columns]
+        return jnp.concatenate([*stats, jnp.zeros((len(weights), self.padded_stats - self.n_stats), jnp.int32)], 1)
 
 
 def has_fixed_targets(loss: Loss, rows: Row) -> bool:
