@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxens.core.arrays import put, running_count, running_total, take, take_cells, take_rows
+from jaxens.core.arrays import put, reduce_along, running_count, running_total, take, take_cells, take_rows
 from jaxens.core.groups import Row, RowFunction
 from jaxens.core.pytree import PyTree, Struct, static
 from jaxens.core.sums import segment_totals, weighted
@@ -120,7 +120,7 @@ class Batch(Struct):
             chunk = self.chunk(self.order, starts, index)
             values = weighted(terms(chunk), self.weights(chunk))
             if self.pairwise:
-                return values.reshape(self.n_slots, -1, values.shape[1]).sum(1)
+                return reduce_along(jnp.add, values.reshape(self.n_slots, -1, values.shape[1]), 1)
             return segment_totals(values, chunk.slot, self.n_slots)
 
         if self.pairwise:

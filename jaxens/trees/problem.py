@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxens.core.arrays import divide, next_power_of_two
+from jaxens.core.arrays import divide, next_power_of_two, reduce_along
 from jaxens.core.blocks import tuned_for_cpu
 from jaxens.core.derivatives import gradient
 from jaxens.core.groups import GroupSum, Row, group_means
@@ -153,4 +153,4 @@ def magnitudes_of(curvature: Array | None, targets: Array) -> list[Array]:
     """Per unit of weight, the sizes of each row's three kinds of statistic."""
     ones = jnp.ones(len(targets), targets.dtype)
     curvature = ones if curvature is None else curvature
-    return [ones, curvature, curvature * jnp.abs(targets).max(1)]
+    return [ones, curvature, curvature * reduce_along(jnp.maximum, jnp.abs(targets), 1)]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxens.core.arrays import reduce_along
 from jaxens.trees.binning import MISSING
 from jaxens.trees.problem import Problem, Scale
 
@@ -84,29 +85,28 @@ def best_splits(
     n_features, n_nodes = candidates.missing.shape[1:]
     wide = candidates.side_by_side() if scale.weight.ndim == 0 else candidates
     wide_draws = None if draws is None else draws.reshape(wide.missing.shape[1:])
-    gains = gains_of(problem, wide, scale, wide_draws)[0]
-    feature = best_feature(jnp.maximum(gains[0], gains[-1]).max(0).reshape(n_features, -1), rank, problem.n_drawn)
+    gains, drawn = gains_of(problem, wide, scale, wide_draws)
+    feature_gains = jnp.maximum(gains[0], gains[-1]).max(0).reshape(n_features, -1)
+    feature = best_feature(feature_gains, rank, problem.n_drawn)
 
     def chosen(array: Array) -> Array:
         """Keep each node's own feature, on the last two axes."""
-        if array.shape[-2] == 1:
-            return array
         cells = array.reshape(*array.shape[:-2], -1)
+        if cells.shape[-1] == 1:
+            return cells
         place = feature * n_nodes + jnp.arange(n_nodes, dtype=jnp.int32)
-        return cells.at[..., None, place].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        return cells.at[..., place].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
-    own = Candidates(*map(chosen, candidates[:3]), candidates.whole)
-    gains, drawn = gains_of(problem, own, scale, None if draws is None else chosen(draws))
-    cuts, whole, missing_weight = own.cuts[:, 0], own.whole, own.missing[0, 0]
-    value_weights, best = own.left[:, 0, 0] - missing_weight[None], jnp.maximum(gains[0], gains[-1]).max((0, 1))
-    first_ties = [jnp.where(gain[:, 0] >= best[None] * (1 - TIE), cuts, _NO_CUT).min(0) for gain in gains]
+    cuts, whole, missing_weight = chosen(candidates.cuts), candidates.whole, chosen(candidates.missing[0])
+    value_weights, best = chosen(candidates.left[:, 0]) - missing_weight[None], chosen(feature_gains)
+    first_ties = [jnp.where(chosen(gain) >= best[None] * (1 - TIE), cuts, _NO_CUT).min(0) for gain in gains]
     missing_right = first_ties[0] < _NO_CUT
     cut = jnp.where(missing_right, first_ties[0], first_ties[-1])
     below = jnp.where(cuts <= cut[None], value_weights, 0).max(0)
     above = whole[0] - missing_weight - below
     next_code = jnp.where(value_weights > below[None], cuts, _NO_CUT).min(0)
     # Cutting in the middle of the empty bins generalises best. With no value above, even unseen ones go left.
-    cut = (cut + next_code - 1) // 2 if drawn is None else drawn[0]
+    cut = (cut + next_code - 1) // 2 if drawn is None else chosen(drawn)
     cut = jnp.where(above > 0, cut, problem.bins.width - 1)
     missing_right = jnp.where(missing_weight > 0, missing_right, above > below * (1 + TIE))
     left_weight = below + jnp.where(missing_right, 0, missing_weight)
@@ -153,7 +153,7 @@ def separation(problem: Problem, left: Array, whole: Array, scale: Scale) -> Arr
     least = jnp.broadcast_to(problem.min_leaf_weight * (1 - 1e-6) / scale.weight, whole.shape[1:])[None, None]
     left_pull, right_pull = left[:, first_target - 1] + l2, right[:, first_target - 1] + l2
     gap = left[:, first_target:] / left_pull[:, None] - right[:, first_target:] / right_pull[:, None]
-    apart = jnp.sum(gap**2, 1) * (left_pull * right_pull / (left_pull + right_pull))
+    apart = reduce_along(jnp.add, gap**2, 1) * (left_pull * right_pull / (left_pull + right_pull))
     is_large_enough = jnp.minimum(left[:, 0], right[:, 0]) >= jnp.maximum(least, 1)
     return jnp.where(is_large_enough & (apart >= 0), apart, -jnp.inf)
 
