@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
 from boosters import LIBRARIES
-from common import make_data, print_header, print_row, print_setup, race, sweep_inputs, sweep_loss
+from common import make_data, print_header, print_row, print_setup, race, sweep_inputs, sweep_loss, timed
 from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 from sklearn.metrics import log_loss
 from tasks import SyntheticTask, Task
@@ -36,7 +36,7 @@ class Result(NamedTuple):
     """`seconds` and `losses` are by library."""
 
     work: str
-    target: float
+    target: float | None
     seconds: dict
     first_call_extra: float
     losses: dict
@@ -53,7 +53,7 @@ class Result(NamedTuple):
         ours, *peers = self.seconds
         others = ", ".join(f"{name} {self.seconds[name]:.3g}" for name in sorted(peers, key=self.seconds.get))
         loss = f"{self.losses[ours] / self.losses[self.fastest_peer]:.3f}" if self.losses else ""
-        timing = f"{self.seconds[ours]:.3g}", others, f"{self.ratio:.2f}", self.target
+        timing = f"{self.seconds[ours]:.3g}", others, f"{self.ratio:.2f}", self.target or ""
         return self.work, *timing, loss, f"{self.first_call_extra:.1f}"
 
 
@@ -146,6 +146,9 @@ def prediction(args):
     }
     in_a_row = {name: partial(call_often, call, 1000) for name, call in calls.items()}
     yield contest("predict one row", 0.5, in_a_row, repeats, n_calls=1000)
+    negate = partial(call_often, partial(jax.jit(jnp.negative), jnp.zeros(1)), 1000)
+    floor = {"jaxens": in_a_row["jaxens"], "a jitted negation": negate}
+    yield contest("the same, beside JAX's own overhead", None, floor, repeats, n_calls=1000)
 
 
 def call_often(call, n_calls):
@@ -154,19 +157,27 @@ def call_often(call, n_calls):
 
 
 def sweep(args):
-    """LightGBM is the quickest peer on so few rows, by a factor of over 2."""
-    (X, y), lightgbm = make_data(2000), LIBRARIES["LightGBM"]
+    X, y = make_data(2000)
     inputs = sweep_inputs(max(int(64 * args.scale), 1), len(X))
 
-    def peer_loss(rate, penalty, trains):
+    def loss_of(library, rate, penalty, trains):
         task = argparse.Namespace(classifies=True, train=(X[trains], y[trains]))
-        model = lightgbm.fit(task, 100, **lightgbm.depth_6 | {"learning_rate": rate, "reg_lambda": penalty})
-        return log_loss(y[~trains], lightgbm.predict(model, X[~trains], 100))
+        model = library.fit(task, 100, **library.depth_6 | {"learning_rate": float(rate), "reg_lambda": float(penalty)})
+        return log_loss(y[~trains], library.predict(model, X[~trains], 100))
 
+    def loop(fit_one, inputs):
+        return np.array(list(map(fit_one, *inputs)))
+
+    mapped, first_few = jax.jit(jax.vmap(partial(sweep_loss, X, y))), [each[:5] for each in inputs]
     sweeps = {
-        "jaxens": partial(jax.jit(jax.vmap(partial(sweep_loss, X, y))), *inputs),
-        "LightGBM": lambda: np.array(list(map(peer_loss, *inputs))),
+        "jaxens": partial(mapped, *first_few),
+        "our own loop": partial(loop, partial(sweep_loss, X, y), first_few),
     }
+    yield contest("5 folds by vmap", 1.0, sweeps, args.repeats)
+
+    peers = {name: partial(loss_of, library) for name, library in LIBRARIES.items() if name != "jaxens"}
+    fastest = min(peers, key=lambda name: timed(partial(loop, peers[name], first_few))[1])
+    sweeps = {"jaxens": partial(mapped, *inputs), fastest: partial(loop, peers[fastest], inputs)}
     work = f"{len(inputs[0]) // 5} settings x 5 folds, 2,000 x 28"
     yield contest(work, 0.5, sweeps, 1, lambda _, losses: losses.reshape(-1, 5).mean(1).min())
 
@@ -190,7 +201,9 @@ if __name__ == "__main__":
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--scale", type=float, default=1, help="a factor on the numbers of training rows and settings")
     parser.add_argument("--plot", type=Path, help="where to save a picture of the ratios")
+    parser.add_argument("--synchronous", action="store_true", help="JAX computes on the calling thread")
     args = parser.parse_args()
+    jax.config.update("jax_cpu_enable_async_dispatch", not args.synchronous)
     print_setup("lightgbm", "xgboost", "catboost", "sklearn")
     print_header("work", "jaxens, s", "peers, s", "time ratio", "target", "loss ratio", "first call, extra s")
     results = []
@@ -198,4 +211,4 @@ if __name__ == "__main__":
         print_row(*result.cells())
         results.append(result)
     if args.plot:
-        plot(results, args.plot)
+        plot([each for each in results if each.target], args.plot)

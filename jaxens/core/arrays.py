@@ -1,6 +1,7 @@
 """Array primitives in the forms that XLA runs fastest."""
 
 from functools import reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -62,8 +63,8 @@ def matmul(left: Array, right: Array) -> Array:
     return jnp.matmul(left, right, precision="highest")
 
 
-def reduce_along(combine: jnp.ufunc, values: Array, axis: int) -> Array:
-    """`combine.reduce`. A short axis is written out, which on CPU is up to 10 times faster."""
+def reduce_along(combine: Any, values: Array, axis: int) -> Array:
+    """Reduce by a ufunc. A short axis is written out, which on CPU is up to 10 times faster."""
     return reduce(combine, jnp.unstack(values, axis=axis)) if values.shape[axis] <= 32 else combine.reduce(values, axis)
 
 

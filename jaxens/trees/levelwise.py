@@ -50,9 +50,9 @@ class _Level(NamedTuple):
 
 
 class _Counter(NamedTuple):
-    """For one level. `count(block, sums)` gives an entry of `sums`. The others are by node, or scalars."""
+    """For one level. `count_block(block, sums)` gives an entry of `sums`. The others are by node, or scalars."""
 
-    count: Callable[[Array, Array], Array]
+    count_block: Callable[[Array, Array], Array]
     scale: Scale
     is_mixed: Array | bool
 

@@ -64,7 +64,8 @@ def oblivious_selector(trees: FittedTree, X: Array) -> Selector:
 
     def predict(tree: tuple[PyTree, Array]) -> Array:
         tests, values = tree
-        return take(values, sum(goes_right(tests, level).astype(jnp.uint32) << level for level in range(depth)))
+        bits = [goes_right(tests, level).astype(jnp.uint32) << level for level in range(depth)]
+        return take(values, sum(bits[1:], bits[0]))
 
     return Selector(predict, (tests, jax.vmap(table)(splits, trees.leaf_values)))
 
