@@ -21,6 +21,7 @@ from hypothesis import settings
 
 import jaxens as je
 
+jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # Tracing is the rest of the time. These spare it source locations and most garbage collections.
 jax.config.update("jax_traceback_in_locations_limit", 0)

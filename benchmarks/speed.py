@@ -162,7 +162,9 @@ def sweep(args):
 
     def loss_of(library, rate, penalty, trains):
         task = argparse.Namespace(classifies=True, train=(X[trains], y[trains]))
-        model = library.fit(task, 100, **library.depth_6 | {"learning_rate": float(rate), "reg_lambda": float(penalty)})
+        # Our penalty counts rows, whose curvature is about a quarter.
+        settings = {"learning_rate": float(rate), "reg_lambda": float(penalty) / 4}
+        model = library.fit(task, 100, **library.depth_6 | settings)
         return log_loss(y[~trains], library.predict(model, X[~trains], 100))
 
     def loop(fit_one, inputs):
@@ -186,7 +188,10 @@ def plot(results, path):
     figure, axes = plt.subplots(figsize=(8, 1 + 0.32 * len(results)), layout="constrained")
     names, ratios, targets = zip(*((each.work, each.ratio, each.target) for each in results), strict=True)
     colours = ["tab:blue" if ratio <= target else "tab:orange" for ratio, target in zip(ratios, targets, strict=True)]
-    axes.bar_label(axes.barh(names, ratios, color=colours), fmt="%.2f", label_type="center")
+    axes.barh(names, ratios, color=colours)
+    for name, ratio, target in zip(names, ratios, targets, strict=True):
+        axes.annotate(f"{ratio:.2f}", (max(ratio, target), name), (4, 0), textcoords="offset points", va="center")
+    axes.margins(x=0.1)
     axes.scatter(targets, names, marker="|", s=300, color="black", label="target", zorder=3)
     axes.set(xlabel="jaxens's time over the fastest peer's (shorter is better)", ylim=(len(names) - 0.4, -0.6))
     axes.legend()

@@ -12,7 +12,17 @@ from sklearn.metrics import log_loss
 
 import jaxens as je
 
-REGRESSIONS = {"california", "bike_hourly", "diamonds", "flights", "concrete", "power_plant"}
+REGRESSIONS = {
+    "california",
+    "bike_hourly",
+    "diamonds",
+    "flights",
+    "concrete",
+    "energy",
+    "yacht",
+    "power_plant",
+    "gbsg2",
+}
 LEADING_TRAINING_ROWS = {"adult": 32_561, "letter": 16_000}
 
 

@@ -12,9 +12,11 @@ from jaxens.api.ask import (
     replay_weights,
     staged_predict,
 )
+from jaxens.api.conformal import jackknife_plus, split_conformal
 from jaxens.api.cross_validation import cross_val_predict, out_of_fold
 from jaxens.api.fit import fit
 from jaxens.api.model import Model, predict
+from jaxens.api.uncertainty import predict_quantiles, uncertainty
 from jaxens.core.data import Data
 from jaxens.core.learner import Learner
 from jaxens.core.pytree import static
@@ -49,6 +51,7 @@ from jaxens.recipes import (
     gradient_boosting,
     mixture_of_experts,
     oblique_forest,
+    quantile_forest,
     random_forest,
 )
 
@@ -78,6 +81,7 @@ __all__ = [
     "greedy",
     "grid",
     "inverse_error",
+    "jackknife_plus",
     "learner",
     "linear",
     "losses",
@@ -96,13 +100,16 @@ __all__ = [
     "predict_gate",
     "predict_labels",
     "predict_members",
+    "predict_quantiles",
     "predict_scores",
+    "quantile_forest",
     "random_forest",
     "replay_weights",
     "replicate",
     "sampling",
     "selection",
     "simplex",
+    "split_conformal",
     "stacking",
     "staged_predict",
     "standardize",
@@ -112,5 +119,6 @@ __all__ = [
     "subspace",
     "svm",
     "tree",
+    "uncertainty",
     "voting",
 ]

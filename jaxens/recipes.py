@@ -1,7 +1,7 @@
 """Famous methods, as compositions."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from jaxens.core import settings
 from jaxens.core.learner import Learner, checked_learner
@@ -11,10 +11,11 @@ from jaxens.ensembles.boosting import Schedule, boosting
 from jaxens.ensembles.committee import checked_learners
 from jaxens.ensembles.mixture import MixtureOfExperts
 from jaxens.ensembles.replicate import bagging, replicate
+from jaxens.learners.leaf_targets import LeafTargets
 from jaxens.learners.linear import linear
 from jaxens.learners.mlp import mlp
 from jaxens.learners.oblique import oblique_tree
-from jaxens.learners.tree import tree
+from jaxens.learners.tree import Tree, tree
 
 
 def random_forest(
@@ -22,6 +23,7 @@ def random_forest(
     n_members: int = 100,
     max_features: FeatureCount | None = "sqrt",
     max_depth: int | None = None,
+    depth_limit: Number | None = None,
     max_leaves: int | None = None,
     min_leaf_weight: Number | None = None,
     n_bins: int = 255,
@@ -34,6 +36,7 @@ def random_forest(
     member = tree(
         max_features=max_features,
         max_depth=max_depth,
+        depth_limit=depth_limit,
         max_leaves=max_leaves,
         min_leaf_weight=min_leaf_weight,
         n_bins=n_bins,
@@ -46,6 +49,7 @@ def extra_trees(
     n_members: int = 100,
     max_features: FeatureCount | None = "sqrt",
     max_depth: int | None = None,
+    depth_limit: Number | None = None,
     max_leaves: int | None = None,
     min_leaf_weight: Number | None = None,
     n_bins: int = 255,
@@ -55,6 +59,7 @@ def extra_trees(
     member = tree(
         max_features=max_features,
         max_depth=max_depth,
+        depth_limit=depth_limit,
         max_leaves=max_leaves,
         min_leaf_weight=min_leaf_weight,
         n_bins=n_bins,
@@ -63,11 +68,33 @@ def extra_trees(
     return replicate(member, n_members=n_members, combine=combine)
 
 
+def quantile_forest(
+    *,
+    n_members: int = 100,
+    max_features: FeatureCount | None = 0.5,
+    min_leaf_weight: Number | None = 5,
+    **tree_settings: Any,
+) -> Learner:
+    """A random forest that keeps its leaves' targets, so that `predict_quantiles` can give any level afterwards.
+
+    `predict` is the usual forest's. The other settings are those of `tree`.
+
+    Example:
+        >>> X, y = np.zeros((100, 1)), np.arange(100.0) // 10
+        >>> model = je.fit(jax.random.key(0), je.quantile_forest(), X, y)
+        >>> je.predict_quantiles(model, X[:1], [0.15, 0.95]).tolist()
+        [[1.0, 9.0]]
+    """
+    member = tree(max_features=max_features, min_leaf_weight=min_leaf_weight, **tree_settings)
+    return bagging(LeafTargets(cast(Tree, member)), n_members=n_members)
+
+
 def oblique_forest(
     *,
     n_members: int = 100,
     max_features: FeatureCount | None = "sqrt",
     max_depth: int | None = None,
+    depth_limit: Number | None = None,
     max_leaves: int | None = None,
     min_leaf_weight: Number | None = None,
     n_bins: int = 63,
@@ -78,6 +105,7 @@ def oblique_forest(
     member = oblique_tree(
         max_features=max_features,
         max_depth=max_depth,
+        depth_limit=depth_limit,
         max_leaves=max_leaves,
         min_leaf_weight=min_leaf_weight,
         n_bins=n_bins,
@@ -118,6 +146,7 @@ def gradient_boosting(
     n_rounds: int = 100,
     learning_rate: Number | Schedule = 0.1,
     max_depth: int | None = 6,
+    depth_limit: Number | None = None,
     max_leaves: int | None = None,
     min_leaf_weight: Number | None = None,
     max_features: FeatureCount | None = None,
@@ -136,6 +165,7 @@ def gradient_boosting(
     """
     member = tree(
         max_depth=max_depth,
+        depth_limit=depth_limit,
         max_leaves=max_leaves,
         min_leaf_weight=min_leaf_weight,
         max_features=max_features,

@@ -30,6 +30,11 @@ CASES = {
         lambda rate: je.gradient_boosting(n_rounds=4, learning_rate=rate, max_depth=2, patience=2),
         losses.softmax(3),
     ),
+    "quantile-forest": (
+        lambda rate: je.quantile_forest(n_members=2, max_depth=3, depth_limit=1 + 3 * rate),
+        losses.squared_error(),
+    ),
+    "survival": (lambda rate: je.boosting(ridge, n_rounds=3, learning_rate=rate), losses.cox()),
     "oblivious": (lambda rate: je.oblivious_tree(max_depth=3, max_features=3, l2=rate), losses.squared_error()),
     "sampled-and-sketched": (
         lambda rate: je.gradient_boosting(
@@ -101,7 +106,8 @@ def data_for(name):
     rng = np.random.default_rng(1)
     weights = np.where(rng.permutation(N_ROWS) < 30, 0, rng.uniform(0.5, 2, N_ROWS)).astype(np.float32)
     X[weights == 0] = rng.choice([1e30, np.nan, -np.inf], (30, 4))
-    return X, np.where(weights > 0, y, np.nan).astype(np.float32), weights
+    y = np.where(weights > 0, y, np.nan).astype(np.float32)
+    return X, np.stack([y.round(1), rng.random(N_ROWS) < 0.7], 1) if name == "survival" else y, weights
 
 
 def fit_and_predict(name, key, rate, X, y, weights):

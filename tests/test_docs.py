@@ -70,6 +70,30 @@ def test_a_pictured_example_ends_with_far_fewer_mistakes(run, tmp_path, script):
     assert (tmp_path / "picture.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_sweep_example_prefers_a_middling_setting(run):
+    best, worst = numbers(r"error (\S+)", run("examples/sweep.py", 8))
+    assert best < 0.9 * worst
+
+
+def test_the_corrupted_rows_example_finds_them(run):
+    assert numbers(r"AUC (\S+)", run("examples/corrupted_rows.py"))[0] >= 0.8
+
+
+@pytest.mark.parametrize("script", ["tune_leaves", "tune_stack"])
+def test_an_example_that_tunes_by_gradient_improves_on_fresh_rows(run, script):
+    before, after = numbers(r"error (\S+)", run(f"examples/{script}.py"))
+    assert after < 0.9 * before
+
+
+def test_the_optimisation_example_beats_random_search(run):
+    guided, random = numbers(r"found (\S+)", run("examples/bayesian_optimisation.py"))
+    assert guided < random / 2
+
+
+def test_the_survival_example_ranks_better_than_chance(run):
+    assert min(numbers(r"concordance (\S+)", run("examples/survival.py"))) > 0.7
+
+
 def test_the_one_shot_example_runs_on_made_up_characters(run, tmp_path):
     rng = np.random.default_rng(0)
     shapes = np.kron(rng.random((6, 7, 7)) < 0.5, np.ones((15, 15), bool))

@@ -1,5 +1,8 @@
 """A whole fit under `grad`, `vmap` and `export`, and the block sizes that accelerators get."""
 
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -69,6 +72,101 @@ def test_grad_through_a_fit_matches_finite_differences(learner, make_loss):
         expected = float(finite_difference(outcome, inputs, direction, 1e-7))
     assert abs(expected) > 0.01
     np.testing.assert_allclose(gradient @ direction, expected, rtol=1e-3)
+
+
+def test_grad_in_penalties_and_members_weights_matches_finite_differences():
+    (X, y), held_out = regression(40), regression(20, seed=1)
+
+    @jax.jit
+    def outcome(settings):
+        trees = booster(je.stump(l2=settings[0]))
+        members = [trees, je.svm(l2=settings[1], gamma=settings[2], n_landmarks=8)]
+        return je.evaluate(fit(je.averaging(members, weights=settings[3:]), X, y), *held_out)
+
+    with jax.enable_x64():
+        settings = np.array([3.0, 0.5, 0.2, 1.0, 2.0])
+        expected = [float(finite_difference(outcome, settings, axis, 1e-6)) for axis in np.eye(5)]
+        np.testing.assert_allclose(jax.jit(jax.grad(outcome))(settings), expected, rtol=1e-3)
+    assert np.abs(expected).min() > 1e-4
+
+
+@pytest.mark.parametrize(
+    "learner",
+    [je.linear(), je.svm(n_landmarks=8), je.mlp(hidden=(4,), n_epochs=3, activation=jnp.tanh)],
+    ids=["linear", "svm", "mlp"],
+)
+def test_grad_in_the_inputs_of_a_smooth_model_matches_finite_differences(learner):
+    X, y = regression(40)
+    with jax.enable_x64():
+        model, (point, direction) = fit(learner, X, y), np.random.default_rng(0).normal(size=(2, 5, 4))
+        outcome = jax.jit(lambda X: model(X).sum())
+        expected = float(finite_difference(outcome, point, direction, 1e-6))
+        np.testing.assert_allclose(np.vdot(jax.grad(outcome)(point), direction), expected, rtol=1e-5)
+    assert expected != 0
+
+
+def test_grad_through_100_rounds_takes_at_most_4_times_the_memory_of_the_fit():
+    def outcome(weights, X, y):
+        return fit(je.gradient_boosting(), X, y, loss=je.losses.logistic(), weights=weights)(X[:8]).sum()
+
+    def peak(function):
+        shapes = [jax.ShapeDtypeStruct((200_000, *shape), jnp.float32) for shape in ((), (8,), ())]
+        return jax.jit(function).lower(*shapes).compile().memory_analysis().temp_size_in_bytes
+
+    assert peak(jax.grad(outcome)) <= 4 * peak(outcome)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        je.tree,
+        je.oblivious_tree,
+        lambda **depth: je.tree(max_leaves=12, **depth),
+        lambda **depth: je.gradient_boosting(n_rounds=2, **depth),
+    ],
+    ids=["levels", "oblivious", "queue", "boosted"],
+)
+def test_vmap_over_a_depth_limit_equals_static_depths(make):
+    X, y = regression()
+    mapped = jax.jit(jax.vmap(lambda limit: fit(make(max_depth=4, depth_limit=limit), X, y)(X)))(jnp.array([0, 2, 9]))
+    np.testing.assert_allclose(mapped[0], y.mean(), atol=1e-5)
+    np.testing.assert_allclose(mapped[1], fit(make(max_depth=2), X, y)(X), atol=1e-5)
+    assert np.mean((mapped[2] - y) ** 2) < np.mean((mapped[1] - y) ** 2)
+
+
+def test_vmap_over_data_sets_equals_least_squares_on_each():
+    X, y = map(np.stack, zip(*(regression(30, seed=seed) for seed in range(3)), strict=True))
+    slopes = jax.vmap(lambda X, y: fit(je.linear(l2=0, intercept=False), X, y).params.coefficients)(X, y)
+    np.testing.assert_allclose(slopes, [np.linalg.lstsq(*each)[0] for each in zip(X, y, strict=True)], atol=1e-4)
+
+
+RUN_EXPORTED = """
+import pathlib, sys, jax, numpy as np
+folder = pathlib.Path(sys.argv[1])
+predict, X = jax.export.deserialize(bytearray((folder / "model").read_bytes())).call, np.load(folder / "X.npy")
+np.save(folder / "found.npy", np.concatenate([predict(X[:1]), predict(X[1:])]))
+assert "jaxens" not in sys.modules
+"""
+
+
+@pytest.mark.core
+def test_an_export_with_any_number_of_rows_runs_without_jaxens(tmp_path):
+    X, y = regression(600, missing=0.1)
+    forest = fit(je.quantile_forest(n_members=8, max_depth=2), X, y)
+    booster, intervals = (
+        fit(je.boosting(je.stump()), X, y > 0, loss=je.losses.logistic()),
+        je.jackknife_plus(forest, X, y),
+    )
+
+    def answers(X):
+        asked = booster(X), je.predict_scores(booster, X), je.predict_labels(booster, X), forest(X), intervals(X)
+        return jnp.column_stack([*asked, je.uncertainty(forest, X).epistemic, je.predict_quantiles(forest, X, 0.3)])
+
+    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 4"), jnp.float32)
+    (tmp_path / "model").write_bytes(jax.export.export(jax.jit(answers))(rows).serialize())
+    np.save(tmp_path / "X.npy", X)
+    subprocess.run([sys.executable, "-c", RUN_EXPORTED, tmp_path], check=True)
+    np.testing.assert_allclose(np.load(tmp_path / "found.npy"), answers(X), atol=1e-5)
 
 
 def test_a_model_passes_through_jit_vmap_grad_and_export():

@@ -1,6 +1,7 @@
 """Questions to a fitted model, beyond `predict`."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,7 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxens.api.model import Model, checked_model, deliver, inputs_for, members_of, predict, predictions_of, scores_of
+from jaxens.api.model import (
+    Model,
+    checked_model,
+    deliver,
+    inputs_for,
+    members_of,
+    predict,
+    predictions_of,
+    scores_of,
+    unwrap,
+)
+from jaxens.api.placement import find_layout, map_rows, needs_mapping, run_on
 from jaxens.api.schema import target_arrays
 from jaxens.core.arrays import per_row
 from jaxens.core.columns import ArrayLike, Validity
@@ -25,6 +37,10 @@ Metric = Callable[[Any, Any, Any], Any]
 
 def predict_scores(model: Model, X: ArrayLike, *, offset: ArrayLike | None = None) -> Any:
     """Predictions on the loss's own scale, such as log odds, with `offset` added."""
+    return map_rows(_scores, model, X, offset) if needs_mapping(X) else _scores(model, X, offset)
+
+
+def _scores(model: Model, X: ArrayLike, offset: ArrayLike | None) -> Any:
     features, offset, valid = inputs_for(model, X, offset)
     return deliver(model, X, scores_of(model.learner, model.params, model.loss, features, offset), valid)
 
@@ -42,7 +58,7 @@ def predict_labels(model: Model, X: ArrayLike, *, offset: ArrayLike | None = Non
     if is_traced(codes):
         if not numeric:
             raise TypeError(f"labels such as {classes.tolist()[0]!r} cannot be traced: use predict and model.classes")
-        failed = jnp.isnan(predictions).reshape(len(codes), loss.n_scores).any(1)
+        failed = jnp.isnan(predictions).reshape(codes.shape[0], loss.n_scores).any(1)
         return jnp.where(failed, min(int(classes[0]), 0) - 1, jnp.asarray(classes, int)[codes])
     if np.isnan(np.asarray(predictions)).any():
         raise ValueError("the model predicts NaN, so it has no labels; if it was fitted under jit, see model.valid")
@@ -62,21 +78,21 @@ def predict_members(model: Model, X: ArrayLike) -> Any:
 def staged_predict(model: Model, X: ArrayLike, *, offset: ArrayLike | None = None) -> Any:
     """A booster's predictions after each round, shape (n_rounds, n, ...). They stop changing at the best round."""
     features, offset, valid = inputs_for(model, X, offset)
-    learner, params, features = _unwrap(model, features, Boosting | Adaboost, "staged_predict needs a boosted model")
+    learner, params, features = unwrap(model, features, Boosting | Adaboost, "staged_predict needs a boosted model")
     return deliver(model, X, _staged(learner, params, features, offset), valid)
 
 
 def replay_weights(model: Model, X: ArrayLike, y: PyTree, weights: ArrayLike | None = None) -> Any:
     """From AdaBoost's training data, the row weights of each round, shape (n_rounds, n); NaN for rounds not run."""
     data, valid = checked_model(model)._schema.data(model.loss, X, y, weights, None)
-    learner, params, features = _unwrap(model, data.X, Adaboost, "replay_weights needs an AdaBoost model")
+    learner, params, features = unwrap(model, data.X, Adaboost, "replay_weights needs an AdaBoost model")
     return deliver(model, X, learner.replay_weights(params, data.replace(X=features)), valid, shift=False)
 
 
 def predict_gate(model: Model, X: ArrayLike) -> Any:
     """Each expert's share of a mixture's prediction, shape (n, experts)."""
     features = inputs_for(model, X)[0]
-    learner, params, features = _unwrap(model, features, MixtureOfExperts, "predict_gate needs a mixture of experts")
+    learner, params, features = unwrap(model, features, MixtureOfExperts, "predict_gate needs a mixture of experts")
     return deliver(model, X, learner.predict_gate(params, features), shift=False)
 
 
@@ -101,6 +117,10 @@ def evaluate(
 
     A metric gets weights of 1 if none are given, and class codes in place of labels.
     """
+    return run_on(find_layout(X), partial(_evaluate, metric), model, X, y, weights, offset)
+
+
+def _evaluate(metric: Metric | None, model: Model, X: ArrayLike, y: PyTree, weights: Any, offset: Any) -> Any:
     data, valid = checked_model(model)._schema.data(model.loss, X, y, weights, offset)
     if metric is not None:
         predictions = predictions_of(model.learner, model.params, model.loss, data.X, data.offset)
@@ -149,15 +169,8 @@ def _require_out_of_bag(weights: Array) -> None:
         raise ValueError("no row is out of bag: the members must leave rows out, as in bagging or random_forest")
 
 
-def _unwrap(model: Model, X: Array, kind: Any, need: str) -> tuple[Any, PyTree, Array]:
-    learner, params, X = model.learner.unwrap(model.params, X)
-    if not isinstance(learner, kind):
-        raise TypeError(f"{need}, but the model is of {model.learner}")
-    return learner, params, X
-
-
 def _unwrap_bagged(model: Model, X: Array) -> tuple[Replicate, PyTree, Array]:
-    return _unwrap(model, X, Replicate, "out-of-bag predictions need a bagged model")
+    return unwrap(model, X, Replicate, "out-of-bag predictions need a bagged model")
 
 
 @jax.jit

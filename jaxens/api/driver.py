@@ -1,10 +1,11 @@
-"""Running a fit: as one program under a trace, and otherwise in compiled chunks.
+"""Running a fit: as one program under a trace or on a mesh, and otherwise in compiled chunks.
 
 Chunks let the host show progress, stop on Ctrl-C, trim each block of members, and use every core on a CPU.
 """
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import jax
 import numpy as np
@@ -16,6 +17,7 @@ from jaxens.core.blocks import even_block, tuned_for_cpu
 from jaxens.core.data import Data
 from jaxens.core.learner import Learner, prepare
 from jaxens.core.loss import Loss
+from jaxens.core.mesh import laid_out, layout_of
 from jaxens.core.pytree import PyTree, count_bytes, is_traced
 from jaxens.core.trimming import trim
 
@@ -23,9 +25,11 @@ _BUDGET_VARIABLE = "JAXENS_MAX_MODEL_GB"
 _MOST_THAT_TRIMMING_SAVES = 16
 
 
-def run_fit(key: Array, learner: Learner, data: Data, loss: Loss, *, progress: bool) -> PyTree:
-    """The fitted parameters."""
-    arguments = prepare(learner, data), data, loss
+def run_fit(key: Array, learner: Learner, data: Data, loss: Loss, *, is_complete: bool, progress: bool) -> PyTree:
+    """The fitted parameters. `is_complete` is as in `Data`."""
+    if laid_out.value is not None:
+        return _run_on_mesh(key, learner, data, loss)
+    arguments = prepare(learner, data, is_complete=is_complete), data, loss
     n_steps = learner.count_steps(data)
     size = _chunk_size(learner, n_steps, len(data.X))
     if not is_traced((key, learner, arguments)):
@@ -38,6 +42,18 @@ def run_fit(key: Array, learner: Learner, data: Data, loss: Loss, *, progress: b
             return params if is_traced(params) else jax.device_put(trim(jax.device_get(params)))
     _check_budget(count_bytes(_fit.eval_shape(learner, key, *arguments)))
     return _fit(learner, key, *arguments)
+
+
+def _run_on_mesh(key: Array, learner: Learner, data: Data, loss: Loss) -> PyTree:
+    """One program. Outside a trace, every process gets its own copy of the result, tied to no device."""
+    if not learner.shards_rows and layout_of("rows") is not None:
+        raise ValueError(
+            f"{learner} cannot be fitted to sharded rows, as trees, forests, boosting, linear and networks can. "
+            'Pass the rows whole, with a mesh whose axis is named "members".'
+        )
+    _check_budget(count_bytes(_fit_on_mesh.eval_shape(learner, key, data, loss)))
+    params = _fit_on_mesh(learner, key, data, loss)
+    return params if is_traced(params) else jax.device_put(trim(jax.device_get(params)))
 
 
 def _closes_over_tracers(chunk: Traced, inputs: PyTree) -> bool:
@@ -106,6 +122,11 @@ def _check_budget(n_bytes: float) -> None:
 @jax.jit
 def _fit(learner: Learner, key: Array, prepared: PyTree, data: Data, loss: Loss) -> PyTree:
     return learner.fit(key, prepared, data, loss)
+
+
+@jax.jit
+def _fit_on_mesh(learner: Learner, key: Array, data: Data, loss: Loss) -> PyTree:
+    return jax.tree.map(partial(laid_out.value.place, whole=True), learner.fit(key, prepare(learner, data), data, loss))
 
 
 @jax.jit

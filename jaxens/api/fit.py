@@ -2,24 +2,28 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 
 from jaxens.api.driver import run_fit
 from jaxens.api.model import Model
-from jaxens.api.schema import Schema, infer_schema
+from jaxens.api.placement import find_layout, run_on
+from jaxens.api.schema import Schema, continued_loss, count_rows, infer_schema
 from jaxens.core import columns
 from jaxens.core.columns import ArrayLike, Validity
 from jaxens.core.data import Data
 from jaxens.core.derivatives import gradient
 from jaxens.core.groups import Row, sum_over_all
-from jaxens.core.learner import Learner, checked_learner
+from jaxens.core.learner import Learner, checked_learner, continuing
 from jaxens.core.loss import Loss, search_start
-from jaxens.core.pytree import PyTree, is_traced
+from jaxens.core.mesh import laid_out, spread_rows
+from jaxens.core.pytree import PyTree, is_at_hand, is_traced
 
 
 def fit(
@@ -33,6 +37,8 @@ def fit(
     offset: ArrayLike | None = None,
     groups: ArrayLike | None = None,
     validation: tuple[Any, ...] | None = None,
+    init: Model | None = None,
+    mesh: Mesh | None = None,
     progress: bool = False,
 ) -> Model:
     """Fit a learner. This is a pure function, which `jit`, `vmap` and `grad` can transform.
@@ -50,7 +56,10 @@ def fit(
         offset: Added to the scores, such as the log of an exposure.
         groups: Labels of rows that resampling and holdouts keep together.
         validation: `(X, y)`, `(X, y, weights)` or `(X, y, weights, offset)`, for loss history and early stopping.
-        progress: Show a progress bar, unless the fit is traced.
+        init: A model to go on from, by `learner`'s number of further rounds, members or epochs.
+        mesh: Devices among which to divide the rows or, if its one axis is named `"members"`, the members. An `X` whose
+            rows are already sharded needs none.
+        progress: Show a progress bar, unless the fit is traced or on a mesh.
 
     Example:
         >>> X, y = np.arange(8.0)[:, None], ["low"] * 4 + ["high"] * 4
@@ -61,25 +70,55 @@ def fit(
     key, learner = _checked_key(key), checked_learner(learner)
     if offset is not None and not learner.honours_offset:
         raise ValueError(f"{learner} cannot honour an offset")
-    schema, loss = infer_schema(learner, loss, X, y, weights)
+    if init is not None and not isinstance(init, Model):
+        raise TypeError(f"init must be a model that fit returned, got {type(init).__name__}")
+    rows = _Rows(X, y, weights, offset, groups, validation)
+    return run_on(find_layout(X, mesh), partial(_fit, progress), key, learner, loss, init, rows)
+
+
+class _Rows(NamedTuple):
+    X: ArrayLike
+    y: PyTree
+    weights: ArrayLike | None
+    offset: ArrayLike | None
+    groups: ArrayLike | None
+    validation: tuple[Any, ...] | None
+
+
+def _fit(progress: bool, key: Array, learner: Learner, loss: Any, init: Model | None, rows: _Rows) -> Model:
+    n_rows, fitting = count_rows("X", rows.X, least=1), learner
+    if init is None:
+        schema, loss = infer_schema(learner, loss, rows.X, rows.y, rows.weights)
+    else:
+        schema, loss = init._schema, continued_loss(loss, init.loss, rows.y, n_rows)
+        fitting, learner = continuing(learner, init.learner, init.params)
     _check_frozen_models(learner, schema)
-    data, valid = schema.data(loss, X, y, weights, offset)
-    held_out, held_out_valid = _validation_data(schema, loss, validation, offset is not None)
-    row_weights = columns.weights("weights", weights, len(data.X))[0]
-    data = data.replace(groups=columns.codes("groups", groups, len(data.X), row_weights > 0), validation=held_out)
+    data, valid = schema.data(loss, *rows[:4])
+    held_out, held_out_valid = _validation_data(schema, loss, rows.validation, rows.offset is not None)
+    row_weights = columns.weights("weights", rows.weights, n_rows)[0]
+    groups = spread_rows(columns.codes("groups", rows.groups, n_rows, row_weights > 0))
+    data = data.replace(groups=groups, validation=held_out)
     loss = loss.scaled_to(data.y, data.weights)
-    jax.eval_shape(loss, jnp.zeros(loss.score_shape), jax.tree.map(_one_row, data.y))
-    if not is_traced((learner, weights)):
+    jax.eval_shape(_check_loss, loss, data)
+    if is_at_hand((learner, rows.weights)):
         learner.warn_about(row_weights, loss)
-    learner, loss = _on_device((learner, loss))
-    params = run_fit(key, learner, data, loss, progress=progress)
+    fitting, learner, loss = _on_device((fitting, learner, loss))
+    # Traced weights make `data.X` a tracer too. Knowing that it has no gaps still saves 8% of a small fit.
+    is_complete = is_traced(data.X) and laid_out.value is None and not is_traced(rows.X) and _has_no_gaps(rows.X)
+    params = run_fit(key, fitting, data, loss, is_complete=is_complete, progress=progress)
     if not is_traced((params, data, loss)):
         if not loss.smooth and data.has_varied_targets() and not _has_slope(loss, data):
             warnings.warn(
-                f"every gradient of {loss} is 0 at the start, so there is nothing to learn from", stacklevel=2
+                f"every gradient of {loss} is 0 at the start, so there is nothing to learn from", stacklevel=4
             )
         learner.review(params, data, loss)
-    return Model(learner, loss, params, jnp.asarray(valid & held_out_valid), schema)
+    valid &= held_out_valid & (init is None or init.valid)
+    return Model(learner, loss, params, jnp.asarray(valid), schema)
+
+
+def _has_no_gaps(X: ArrayLike) -> bool:
+    """A data frame is left alone, since with `init` it may have columns that are not features."""
+    return isinstance(X, np.ndarray | jax.Array) and not np.isnan(np.asarray(columns.as_numbers("X", X))).any()
 
 
 def _checked_key(key: Any) -> Array:
@@ -107,6 +146,9 @@ def _check_frozen_models(learner: Learner, schema: Schema) -> None:
 
 @jax.jit
 def _has_slope(loss: Loss, data: Data) -> Array:
+    if loss.couples_rows:
+        scores = jnp.zeros_like(data.weights) if data.offset is None else data.offset
+        return jax.grad(loss.mean)(scores, data.y, data.weights).any()
     rows = Row(data.y, data.offset)
     start = search_start(loss, sum_over_all(rows, data.weights), data.y)[0]
     return jax.vmap(lambda row: gradient(loss, row.score(start), row.y, smooth=False))(rows).any()
@@ -117,8 +159,9 @@ def _on_device(settings: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: leaf if isinstance(leaf, Array) else jax.device_put(np.array(leaf)), settings)
 
 
-def _one_row(leaf: Array) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype)
+def _check_loss(loss: Loss, data: Data) -> Array:
+    """A mistake in a user's loss is easier to read here than from deep inside a learner."""
+    return loss.mean(jnp.zeros((len(data.X), *loss.score_shape)), data.y, data.weights)
 
 
 def _validation_data(schema: Schema, loss: Loss, validation: Any, has_offset: bool) -> tuple[Data | None, Validity]:

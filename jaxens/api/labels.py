@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxens.core import columns
 from jaxens.core.loss import ClassificationLoss
-from jaxens.core.pytree import Struct, is_traced, static
+from jaxens.core.pytree import Struct, is_at_hand, is_traced, static
 from jaxens.losses import softmax
 
 
@@ -46,9 +46,9 @@ class Classes(Struct):
 
 def find_classes(loss: ClassificationLoss, y: Any, counted: Any, on_host: bool) -> tuple[ClassificationLoss, Classes]:
     """The classes, and the loss that knows how many there are. A JAX array must hold codes already."""
-    if is_traced(y):
+    if not is_at_hand(y):
         return loss, Classes.of(np.arange(loss.n_labels or loss.n_scores))
-    found = columns.distinct("y", y, None if is_traced(counted) else counted)
+    found = columns.distinct("y", y, counted if is_at_hand(counted) else None)
     numeric = found.dtype.kind in "biuf"
     if numeric and loss.n_labels is None and not on_host:
         loss = _softmax_for(int(np.clip(found.max(), 0, len(y))) + 1)

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxens.api.placement import map_rows, needs_mapping
 from jaxens.api.schema import Schema, checked_offset
 from jaxens.core.columns import ArrayLike, Validity
-from jaxens.core.learner import Learner
+from jaxens.core.learner import Learner, predict_by_row, scores_by_row
 from jaxens.core.loss import Loss
 from jaxens.core.pytree import PyTree, Struct, count_bytes, describe, is_traced
 
@@ -53,6 +54,8 @@ def predict(model: Model, X: ArrayLike, *, offset: ArrayLike | None = None) -> A
 
     Host input gives a NumPy array, and JAX input a JAX array. `offset` is added to the scores.
     """
+    if needs_mapping(X):
+        return map_rows(_predict, checked_model(model), X, offset)
     if isinstance(X, jax.Array) and offset is None:
         # No value needs a look from the host, and one dispatch in place of five is most of a small prediction's time.
         return _predict_on_device(checked_model(model), X)
@@ -78,6 +81,14 @@ def checked_model(model: Any) -> Model:
     return model
 
 
+def unwrap(model: Model, X: Array, kind: Any, need: str) -> tuple[Any, PyTree, Array]:
+    """The learner of this `kind` that does the predicting, with its parameters and features."""
+    learner, params, X = model.learner.unwrap(model.params, X)
+    if not isinstance(learner, kind):
+        raise TypeError(f"{need}, but the model is of {model.learner}")
+    return learner, params, X
+
+
 def deliver(model: Model, X: ArrayLike, values: Array, valid: Validity = True, *, shift: bool = True) -> Any:
     """Values as users get them: NaN unless valid, at the target's origin, and on the host if `X` was."""
     origin = model._schema.target_shift if shift else None
@@ -94,14 +105,14 @@ def deliver(model: Model, X: ArrayLike, values: Array, valid: Validity = True, *
 def scores_of(learner: Learner, params: PyTree, loss: Loss, X: Array, offset: Array | None) -> Array:
     if len(X) == 0:
         return jnp.zeros((0, *loss.score_shape))
-    scores = learner.predict_scores(params, X, loss)
+    scores = scores_by_row(learner, params, X, loss)
     return scores if offset is None else scores + offset
 
 
 @jax.jit
 def predictions_of(learner: Learner, params: PyTree, loss: Loss, X: Array, offset: Array | None) -> Array:
     if offset is None and len(X) > 0:
-        return learner.predict(params, X)
+        return predict_by_row(learner, params, X)
     return loss.inverse_link(scores_of(learner, params, loss, X, offset))
 
 

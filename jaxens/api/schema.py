@@ -16,6 +16,7 @@ from jaxens.core.columns import ArrayLike, Validity
 from jaxens.core.data import Data
 from jaxens.core.learner import Learner
 from jaxens.core.loss import ClassificationLoss, Loss
+from jaxens.core.mesh import fetch_rows, spread_rows
 from jaxens.core.pytree import PyTree, Struct, is_traced, static
 from jaxens.losses import custom, squared_error
 
@@ -54,9 +55,10 @@ class Schema(Struct):
         X = self.features(prefix + "X", X, counted)
         y, y_valid = self._targets(prefix + "y", loss, target_arrays(prefix + "y", y, n), counted)
         offset, offset_valid = checked_offset(prefix + "offset", offset, n, loss, counted)
-        if is_traced(counted) or not counted.all():
+        X, y, offset, checked_weights = spread_rows((X, y, offset, checked_weights))
+        if is_traced(counted) or not counted.all() or len(X) > n:
             X, y, offset, checked_weights = _hide_uncounted((X, y, offset), checked_weights)
-        data = Data(X, y, checked_weights, offset=offset)
+        data = Data(X, y, checked_weights, offset=offset, n_padding=len(X) - n)
         return jax.device_put(data), valid & y_valid & offset_valid
 
     def _targets(self, name: str, loss: Loss, y: PyTree, counted: Any) -> tuple[PyTree, Validity]:
@@ -65,15 +67,14 @@ class Schema(Struct):
         valid: Validity = True
         if self.classes is not None:
             y, valid = self.classes.encode(name, columns.known(y), counted)
-        leaves, structure = jax.tree.flatten(y)
-        for index, leaf in enumerate(leaves):
-            leaf = columns.known(columns.as_numbers(name, leaf))
+        y = jax.tree.map(lambda leaf: columns.known(columns.as_numbers(name, leaf)), y)
+        for leaf in jax.tree.leaves(y):
             valid &= _require_rows(name, "finite (not NaN or infinite)", columns.is_finite, leaf, counted)
+        for leaf in jax.tree.leaves(loss.restricted(y)):
             valid &= _require_rows(name, f"{loss.domain} under {loss}", loss.admits, leaf, counted)
-            if self.target_shift is not None:
-                leaf = self.target_shift.subtract_from(leaf)
-            leaves[index] = _device_targets(name, leaf, loss)
-        return jax.tree.unflatten(structure, leaves), valid
+        if self.target_shift is not None:
+            y = self.target_shift.subtract_from(y)
+        return jax.tree.map(lambda leaf: _device_targets(name, leaf, loss), y), valid
 
 
 def infer_schema(
@@ -97,6 +98,17 @@ def infer_schema(
             usable = sampled & columns.is_finite(numbers).reshape(n, -1).all(1)
             y_shift = target_shift(numbers, usable, learner.allows_shifts) if usable.any() else y_shift
     return Schema(X_shift, y_shift, classes, tuple(X.columns) if hasattr(X, "columns") else None), loss
+
+
+def continued_loss(loss: Any, earlier: Loss, y: PyTree, n: int) -> Loss:
+    """The loss of a fit that continues a model. Only its numbers may differ from the model's."""
+    if loss is None or (isinstance(loss, ClassificationLoss) and type(loss) is type(earlier)):
+        return earlier
+    y = target_arrays("y", y, n)
+    loss = _as_loss(loss, y).for_targets(y)
+    if jax.tree.structure(loss) != jax.tree.structure(earlier) or loss.score_shape != earlier.score_shape:
+        raise ValueError(f"init was fitted under {earlier}, so it cannot be continued under {loss}")
+    return loss
 
 
 def count_rows(name: str, X: ArrayLike, *, least: int = 0) -> int:
@@ -181,6 +193,6 @@ def _device_targets(name: str, y: Any, loss: Loss) -> Any:
 def _hide_uncounted(rows: tuple[PyTree, ...], weights: Array) -> tuple[PyTree, ...]:
     """Multiplying by weight 0 is not enough, since 0 times NaN is NaN."""
     counted = weights > 0
-    donor = counted.argmax()
-    hidden = jax.tree.map(lambda leaf: jnp.where(per_row(counted, leaf), leaf, leaf[donor][None]), rows)
+    donor = fetch_rows(rows, counted.argmax()[None])
+    hidden = jax.tree.map(lambda leaf, copy: jnp.where(per_row(counted, leaf), leaf, copy), rows, donor)
     return *hidden, jnp.where(counted, weights, 0)

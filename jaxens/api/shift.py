@@ -61,7 +61,7 @@ def feature_shift(X: np.ndarray, counted: np.ndarray, allowed: bool) -> Shift:
             warnings.warn(
                 f"{dtype} merges most of the distinct values in column {index} of X. "
                 "Centre or rescale that column, or set jax_enable_x64.",
-                stacklevel=4,
+                stacklevel=6,
             )
     return Shift.to(origin)
 
@@ -76,7 +76,7 @@ def target_shift(y: np.ndarray, counted: np.ndarray, allowed: bool) -> Shift:
         if _count_rounded(distinct) <= min(len(distinct) / 2, 1000):
             warnings.warn(
                 f"{jnp.result_type(float)} merges most of the distinct values in y. Centre it, or set jax_enable_x64.",
-                stacklevel=4,
+                stacklevel=6,
             )
     return Shift.to(origin * allowed)
 

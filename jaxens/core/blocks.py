@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxens.core.mesh import layout_of
 from jaxens.core.pytree import PyTree
 
 CPU_BLOCK_VALUES = 2**23
@@ -35,6 +36,9 @@ def map_in_blocks(fn: Callable[[PyTree], PyTree], items: PyTree, item_bytes: int
 
 def map_row_blocks(fn: Callable[[PyTree], PyTree], rows: PyTree, values_per_row: int) -> PyTree:
     """`fn(rows)` for a function that treats rows independently and makes `values_per_row` temporaries for each."""
+    if layout_of("rows") is not None:
+        # Blocks would cut across the shards. Callers bound the memory by going through `by_row` first.
+        return fn(rows)
     most_rows, most_values = (2**12, CPU_BLOCK_VALUES) if tuned_for_cpu() else (2**22, 2**26)
     return _map_blocks(fn, rows, max(64, min(most_rows, most_values // values_per_row)))
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.experimental import checkify
 
-from jaxens.core.pytree import is_traced
+from jaxens.core.pytree import is_at_hand, is_traced
 
 ArrayLike = Any
 """A JAX array, or anything that `np.asarray` takes."""
@@ -61,7 +61,7 @@ def column(name: str, value: ArrayLike, n: int) -> Any:
 
 def known(array: Any) -> Any:
     """NumPy if the values are known, so that checking them does not become part of a surrounding trace."""
-    return array if is_traced(array) else np.asarray(array)
+    return np.asarray(array) if is_at_hand(array) else array
 
 
 def is_finite(values: Any) -> Any:
@@ -75,7 +75,7 @@ def require(name: str, rule: str, holds: Any, values: Any) -> Validity:
         checkify.debug_check(holds.all(), f"{name} must be {rule}".replace("{", "{{").replace("}", "}}"))
         return holds.all()
     if not holds.all():
-        row = int(np.argmin(holds.reshape(len(holds), -1).all(1)))
+        row = int(holds.reshape(len(holds), -1).all(1).argmin())
         raise ValueError(f"{name} must be {rule}, but row {row} is {values[row : row + 1].tolist()[0]!r}")
     return True
 
@@ -102,9 +102,9 @@ def codes(name: str, labels: ArrayLike | None, n: int, counted: Any) -> Array | 
     if labels is None:
         return None
     array = known(column(name, labels, n))
-    if is_traced(array):
+    if not is_at_hand(array):
         return jnp.unique(array, return_inverse=True, size=n)[1].astype(jnp.int32)
-    counted = np.ones(n, bool) if is_traced(counted) else np.asarray(counted)
+    counted = np.asarray(counted) if is_at_hand(counted) else np.ones(n, bool)
     result = np.zeros(n, np.int32)
     result[counted] = np.searchsorted(distinct(name, array, counted), array[counted])
     return jnp.asarray(result)

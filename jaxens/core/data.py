@@ -3,14 +3,15 @@
 from collections.abc import Callable
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 from jax import Array
 
 from jaxens.core.arrays import divide
+from jaxens.core.columns import known
 from jaxens.core.groups import Row, sum_over_all
 from jaxens.core.line_search import LineSearch
 from jaxens.core.loss import Loss, best_constants
-from jaxens.core.pytree import PyTree, Struct
+from jaxens.core.pytree import PyTree, Struct, static
 from jaxens.core.sums import weighted_mean_or_zero
 
 
@@ -26,6 +27,8 @@ class Data(Struct):
         groups: Codes from 0 to n - 1 of the rows that resampling must keep together.
         validation: Held-out data, which a transform treats as it treats `X` and `y`.
         line_search: In a boosting round, the true loss, on which a learner with leaves can refit them.
+        n_padding: How many of the last rows, of weight 0, only even out the shards of a mesh.
+        is_complete: For `prepare`: `X` is known to hold no NaN, though it may be traced.
     """
 
     X: Array
@@ -36,23 +39,31 @@ class Data(Struct):
     groups: Array | None = None
     validation: "Data | None" = None
     line_search: LineSearch | None = None
+    n_padding: int = static(default=0)
+    is_complete: bool = static(default=False)
 
     def map_features(self, fn: Callable[[Array], Array]) -> "Data":
         """Apply `fn` to the training and the validation features."""
         return self.replace(X=fn(self.X), validation=self.validation and self.validation.map_features(fn))
 
     def best_constant(self, loss: Loss) -> Array:
-        """The score that minimises the loss, when the offset is added to it."""
+        """The score that minimises the loss, when the offset is added to it. It is 0 if the loss couples rows."""
+        if loss.couples_rows:
+            return jnp.zeros(())
         group_sum = sum_over_all(Row(self.y, self.offset), self.weights_with_curvature())
         return best_constants(loss, group_sum, self.y, self.offset is not None, as_scores=True)[0]
+
+    def uncoupled(self, loss: Loss) -> tuple["Data", Loss]:
+        loss, y, offset = loss.uncoupled(self.y, self.weights, self.offset)
+        return self.replace(y=y, offset=offset), loss
 
     def without_line_search(self) -> "Data":
         """For members whose predictions will be judged against the targets, not the true loss."""
         return self.replace(line_search=None)
 
     def has_varied_targets(self) -> bool:
-        """Whether the rows' targets differ. Their values must be known."""
-        return any((leaf != leaf[:1]).any() for leaf in map(np.asarray, jax.tree.leaves(self.y)))
+        """Whether the rows' targets differ. They must not be traced."""
+        return any((leaf.max(0) != leaf.min(0)).any() for leaf in map(known, jax.tree.leaves(self.y)))
 
     def weights_with_curvature(self) -> Array:
         """Each row's say in the loss. The total is still that of `weights`."""

@@ -33,7 +33,7 @@ class Glm(Struct):
         if not np.isfinite(np.asarray(self.slopes)).all():
             raise FloatingPointError(f"the loss {self.loss} is NaN or infinite on some rows, so it has no minimiser")
         if np.asarray(self.gave_up).any():
-            warnings.warn(f"the slopes did not converge under {self.loss}; a larger l2 would help", stacklevel=4)
+            warnings.warn(f"the slopes did not converge under {self.loss}; a larger l2 would help", stacklevel=6)
 
 
 def fit_glm(
@@ -54,6 +54,9 @@ def fit_glm(
     penalty = penalties[:, None] * (objective.stiffness if in_rows else factor)[None]
     design = jnp.pad(features, [(0, 0), (1, 0)], constant_values=float(intercept))
     penalty = jnp.pad(penalty, [(1, 0), (0, 0)]) / jnp.where(data.weights.any(), total(data.weights), 1)
+    if loss.couples_rows:
+        # Such a loss often ignores the intercept, which rounding would then carry away.
+        penalty = penalty.at[0].set(1e-4 * objective.stiffness)
     program = newton.Program(objective, lambda params: matmul(design, params), penalty)
     damping = jnp.finfo(design.dtype).eps * objective.stiffness[None]
 

@@ -1,8 +1,10 @@
 """The learner protocol."""
 
 import abc
+import math
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,7 +15,10 @@ from jax import Array, lax
 from jaxens.core.blocks import map_in_blocks
 from jaxens.core.data import Data
 from jaxens.core.loss import Loss
+from jaxens.core.mesh import by_row
 from jaxens.core.pytree import PyTree, Recipe, count_bytes
+
+_MOST_STATES_KEPT = 25
 
 
 class Learner(Recipe, abc.ABC):
@@ -62,6 +67,17 @@ class Learner(Recipe, abc.ABC):
         """Whether `X` holds members' predictions, shaped (rows, members, ...), which stacking must not flatten."""
         return False
 
+    @property
+    def shards_rows(self) -> bool:
+        """Whether `fit` can leave rows on the devices of a mesh. If not, such a fit is refused."""
+        return False
+
+    def continuing(self, earlier: "Learner", params: PyTree) -> tuple["Learner", "Learner"]:
+        """For `init=`, a learner that goes on from the `params` of one of this class, and one for the whole result."""
+        raise TypeError(
+            f"{self} has nothing to continue. init works with boosting, adaboost, bagging, forests and networks."
+        )
+
     def warn_about(self, weights: Array, loss: Loss) -> None:
         """Warn if these weights defeat the learner's settings. Called only when their values are known."""
 
@@ -71,7 +87,7 @@ class Learner(Recipe, abc.ABC):
     def fit_predict(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> tuple[PyTree, Array]:
         """`fit`, and the predictions on all of `data.X`."""
         params = self.fit(key, prepared, data, loss)
-        return params, self.predict(params, data.X)
+        return params, predict_by_row(self, params, data.X)
 
     def predict_scores(self, params: PyTree, X: Array, loss: Loss) -> Array:
         """Predictions on the scale of the loss's scores."""
@@ -137,18 +153,44 @@ def scan_until(
     is_done: Callable[[PyTree], Array], step: Callable[[PyTree, Array], PyTree], state: PyTree, indices: Array
 ) -> tuple[PyTree, PyTree]:
     """Scan `step(state, index)`, which gives a state and a piece. Once done, the state stays and pieces are zeros."""
-    # Without a checkpoint, `grad` would keep every step's temporaries.
-    run = jax.jit(jax.checkpoint(step, prevent_cse=False))
+    run = jax.jit(step)
 
     def skip(state: PyTree, index: Array) -> tuple[PyTree, PyTree]:
         return state, jax.tree.map(jnp.zeros_like, run.eval_shape(state, index)[1])
 
-    return lax.scan(lambda state, index: lax.cond(is_done(state), skip, run, state, index), state, indices)
+    def step_unless_done(state: PyTree, index: Array) -> tuple[PyTree, PyTree]:
+        return lax.cond(is_done(state) | (index < 0), skip, run, state, index)
+
+    def scan(step: Callable[[PyTree, Array], PyTree], state: PyTree, indices: Array) -> tuple[PyTree, PyTree]:
+        return lax.scan(jax.checkpoint(step, prevent_cse=False), state, indices)
+
+    if len(indices) <= _MOST_STATES_KEPT:
+        return scan(step_unless_done, state, indices)
+    # With checkpoints at two levels, `grad` keeps twice the root of the number of states.
+    size = math.isqrt(len(indices))
+    blocks = jnp.pad(indices, (0, -len(indices) % size), constant_values=-1).reshape(-1, size)
+    state, pieces = scan(partial(scan, step_unless_done), state, blocks)
+    return state, jax.tree.map(lambda leaf: leaf.reshape(blocks.size, *leaf.shape[2:])[: len(indices)], pieces)
 
 
-def prepare(learner: Learner, data: Data) -> PyTree:
+def predict_by_row(learner: Learner, params: PyTree, X: Array) -> Array:
+    """`learner.predict`, on each device's own rows if they are sharded."""
+    return by_row(type(learner).predict, X, learner, params)
+
+
+def scores_by_row(learner: Learner, params: PyTree, X: Array, loss: Loss) -> Array:
+    return by_row(lambda learner, params, loss, X: learner.predict_scores(params, X, loss), X, learner, params, loss)
+
+
+def continuing(learner: Learner, earlier: Learner, params: PyTree) -> tuple[Learner, Learner]:
+    if type(learner) is not type(earlier):
+        raise TypeError(f"init is a model of {earlier}, which {learner} cannot continue")
+    return learner.continuing(earlier, params)
+
+
+def prepare(learner: Learner, data: Data, *, is_complete: bool = False) -> PyTree:
     """Call `learner.prepare` with the targets hidden, so that no fold can learn from another's."""
-    return learner.prepare(Data(data.X, None, data.weights, groups=data.groups))
+    return learner.prepare(Data(data.X, None, data.weights, groups=data.groups, is_complete=is_complete))
 
 
 def handed_to(learner: Learner, data: Data) -> Data:
@@ -165,7 +207,7 @@ def warn_if_light(weights: Array, what: object) -> None:
         warnings.warn(
             f"the weights add up to {weights.sum():.3g}, so {what} is mostly its prior. Weights count as rows: scale "
             "them to a mean of 1.",
-            stacklevel=4,
+            stacklevel=6,
         )
 
 

@@ -12,7 +12,7 @@ from jaxens.core.arrays import per_row
 from jaxens.core.groups import GroupSum, exact_group_means, group_weights
 from jaxens.core.minimize import minimize
 from jaxens.core.pytree import PyTree, Recipe
-from jaxens.core.sums import weighted_mean
+from jaxens.core.sums import weighted_mean, weighted_mean_or_zero
 
 
 class Loss(Recipe, abc.ABC):
@@ -25,6 +25,8 @@ class Loss(Recipe, abc.ABC):
         quadratic: A Newton step is exact, so boosting need not check it.
         separable: The loss is a sum of one term for each score.
         couples_by_logsumexp: Each score depends on the others only through their logsumexp.
+        couples_rows: Only `mean` is defined: there is no loss of one row.
+        predicts_spread: A prediction is a mean and then a measure of spread.
         keeps_integer_targets: An integer or boolean `y` reaches the loss as it is, not as floats.
         domain: The targets that `admits` accepts, in words.
     """
@@ -35,6 +37,8 @@ class Loss(Recipe, abc.ABC):
     quadratic: ClassVar[bool] = False
     separable: ClassVar[bool] = False
     couples_by_logsumexp: ClassVar[bool] = False
+    couples_rows: ClassVar[bool] = False
+    predicts_spread: ClassVar[bool] = False
     keeps_integer_targets: ClassVar[bool] = False
     domain: ClassVar[str] = "finite"
 
@@ -81,6 +85,18 @@ class Loss(Recipe, abc.ABC):
         """
         return None
 
+    def information(self, score: Array) -> Array | None:
+        """Each score's Fisher information, if boosting should take it as the curvature: a natural-gradient step."""
+        return None
+
+    def uncoupled(self, y: PyTree, weights: Array, offset: Array | None) -> tuple["Loss", PyTree, Array | None]:
+        """A loss of single rows, with its targets and offset, that stands in for this one in a tree on its own."""
+        return self, y, offset
+
+    def restricted(self, y: PyTree) -> PyTree:
+        """The arrays of `y` that `admits` judges."""
+        return y
+
     def admits(self, y: Any) -> Array:
         """Whether each finite target is in the loss's domain. `y` may be a NumPy array."""
         return y == y
@@ -97,6 +113,23 @@ class Loss(Recipe, abc.ABC):
         """Combine predictions along their first axis."""
         return weighted_mean(predictions, weights)
 
+    def moments(self, predictions: Array) -> tuple[Array, Array | None]:
+        """The mean of `y` and, if the predictions say, its variance."""
+        return predictions, None
+
+    def uncertainty(self, predictions: Array, weights: Array) -> tuple[Array, Array]:
+        """From members' predictions on a first axis, the aleatoric part and the epistemic part."""
+        means, variances = self.moments(predictions)
+        epistemic = weighted_mean((means - weighted_mean(means, weights)[None]) ** 2, weights)
+        return jnp.full_like(epistemic, jnp.nan) if variances is None else weighted_mean(variances, weights), epistemic
+
+    def band(self, predictions: Array) -> tuple[Array, Array, Array]:
+        """For an interval around a one-column `y`: its lower and upper ends, and the unit by which to widen it."""
+        mean, variance = self.moments(predictions)
+        if mean.ndim != 1:
+            raise TypeError(f"{self} has several scores, and does not say which one an interval should surround")
+        return mean, mean, jnp.ones_like(mean) if variance is None else jnp.sqrt(jnp.maximum(variance, 1e-30))
+
     def translate(self, predictions: Array, shift: Any) -> Array:
         """Predictions or scores for targets moved by `shift`. Both may be NumPy arrays."""
         return predictions + shift[(None,) * (predictions.ndim - shift.ndim)]
@@ -108,6 +141,9 @@ class Loss(Recipe, abc.ABC):
     def of_predictions(self, predictions: Array, y: PyTree, offset: Array | None) -> Array:
         """Each row's loss, from predictions that leave out the offset."""
         return jax.vmap(self)(self.link(predictions) if offset is None else self.link(predictions) + offset, y)
+
+    def mean_of_predictions(self, predictions: Array, y: PyTree, offset: Array | None, weights: Array) -> Array:
+        return weighted_mean_or_zero(self.of_predictions(predictions, y, offset), weights)
 
     def with_offset(self, predictions: Array, offset: Array | None) -> Array:
         return predictions if offset is None else self.inverse_link(self.link(predictions) + offset)

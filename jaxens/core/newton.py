@@ -28,7 +28,7 @@ class Expansion(NamedTuple):
     """The mean loss around some scores. Arrays are (rows, scores), and include each row's share of the weight.
 
     Attributes:
-        curvature: The Hessian's diagonal, made positive.
+        curvature: The Hessian's diagonal, made positive. If the loss couples rows, it is only a guess.
         times: Multiplies a change of the scores by the Hessian, with that diagonal.
     """
 
@@ -70,6 +70,8 @@ class Objective(NamedTuple):
     def heights(self, scores: Array) -> Array:
         scores = scores.reshape(len(scores), *self.loss.score_shape)
         offset = 0 if self.data.offset is None else self.data.offset
+        if self.loss.couples_rows:
+            return self.loss.mean(scores + offset, self.data.y, self.data.weights)[None]
         return weighted(jax.vmap(self.loss)(scores + offset, self.data.y), self.shares)
 
     def gradient(self, scores: Array) -> Array:
@@ -98,6 +100,8 @@ class Objective(NamedTuple):
         return gradient.T, curvature.T
 
     def expand(self, scores: Array, width: Array) -> Expansion:
+        if self.loss.couples_rows:
+            return Expansion(self.shares[:, None] * self.stiffness[None], jax.linearize(self.gradient, scores)[1])
         floor = jnp.finfo(scores.dtype).eps * self.shares[:, None] * self.stiffness[None]
         curvature = jnp.maximum(self.smoothed(scores, width)[1], floor)
         if self.loss.separable or len(self.units) == 1:

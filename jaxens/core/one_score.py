@@ -33,6 +33,14 @@ class OneScore(Struct):
         y, others = target
         return self.whole.along(self.index, score, y, others) if self.whole.score_shape else self.whole(score, y)
 
+    def information(self, score: Array, others: Array | None) -> Array | None:
+        if not self.whole.score_shape:
+            return self.whole.information(score)
+        if others is None or self.whole.couples_by_logsumexp:
+            return None
+        each = self.whole.information(jnp.where(jnp.arange(len(others)) == self.index, score, others))
+        return None if each is None else each[self.index]
+
     def others(self, earlier: Array | None, turn: Turn) -> Array | None:
         return earlier if earlier is None or turn.later is None else jnp.logaddexp(earlier, turn.later)
 

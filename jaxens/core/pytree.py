@@ -67,6 +67,11 @@ def is_traced(tree: PyTree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def is_at_hand(tree: PyTree) -> bool:
+    """Whether this process can read every value: none is traced, or held by another process."""
+    return not is_traced(tree) and all(getattr(leaf, "is_fully_addressable", True) for leaf in jax.tree.leaves(tree))
+
+
 def as_pytree_function(name: str, function: Any) -> Any:
     """A callable as a pytree. One that is a pytree of arrays, such as a model, stays so, and can be traced."""
     if not callable(function):

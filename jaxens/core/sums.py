@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxens.core.arrays import add_rows, divide, from_ordinal, pad_rows, per_row, put, to_ordinal
+from jaxens.core.mesh import add_shards, layout_of, on_shards
 
 _MASKED_BLOCK_VALUES = 2**28
 _MAX_MASKED_SEGMENTS = 1024
@@ -34,6 +35,12 @@ def weighted_mean_or_zero(values: Array, weights: Array) -> Array:
 @partial(jax.jit, static_argnames="n_segments")
 def segment_totals(values: Array, segment: Array, n_segments: int) -> Array:
     """Sum `values` of shape (rows, columns) into (n_segments, columns)."""
+    if layout_of("rows") is None:
+        return _own_totals(values, segment, n_segments)
+    return on_shards(lambda rows: (None, add_shards(_own_totals(*rows, n_segments))), (values, segment))[1]
+
+
+def _own_totals(values: Array, segment: Array, n_segments: int) -> Array:
     # A float scatter on a GPU adds in no fixed order, so its result changes from run to run.
     unscattered = _masked_totals if n_segments <= _MAX_MASKED_SEGMENTS else _sorted_totals
     return lax.platform_dependent(

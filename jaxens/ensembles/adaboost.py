@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,11 @@ from jaxens.core import settings
 from jaxens.core.arrays import divide, pad_rows, per_row
 from jaxens.core.blocks import map_row_blocks
 from jaxens.core.data import Data
-from jaxens.core.learner import Learner, SteppedLearner, checked_learner, scan_until
+from jaxens.core.learner import Learner, SteppedLearner, checked_learner, predict_by_row, scan_until
 from jaxens.core.loss import ClassificationLoss, Loss
 from jaxens.core.pytree import PyTree, Struct, static
 from jaxens.core.settings import Number
+from jaxens.core.splicing import check_same_kind, splice, splice_history
 from jaxens.core.sums import total, weighted, weighted_mean_or_zero
 from jaxens.ensembles.wrapper import Wrapper
 
@@ -55,6 +56,16 @@ class FittedVotes(Struct):
     def stop_reason(self) -> str:
         return STOP_REASONS[int(self.stop)]
 
+    @jax.jit
+    def followed_by(self, later: "FittedVotes") -> "FittedVotes":
+        at = self.rounds_run
+        return later.replace(
+            members=splice(self.members, later.members, at),
+            errors=splice_history(self.errors, later.errors, at, jnp.nan),
+            alphas=splice_history(self.alphas, later.alphas, at, 0),
+            rounds_run=at + later.rounds_run,
+        )
+
 
 class _State(NamedTuple):
     """`log_factors` multiply the rows' own weights. As logarithms, they survive any number of rounds."""
@@ -69,11 +80,16 @@ class _State(NamedTuple):
 class Adaboost(Wrapper, SteppedLearner):
     n_rounds: int = static()
     learning_rate: Array | float = 1.0
+    earlier: FittedVotes | None = None
 
     honours_offset = False
     honours_curvature = True
     refits_leaves = False
     may_stop_early = True
+
+    def continuing(self, earlier: Any, params: FittedVotes) -> tuple[Learner, Learner]:
+        check_same_kind(self.learner, earlier.learner)
+        return self.replace(earlier=params), self.replace(n_rounds=earlier.n_rounds + self.n_rounds)
 
     def count_steps(self, data: Data) -> int:
         return self.n_rounds
@@ -82,7 +98,11 @@ class Adaboost(Wrapper, SteppedLearner):
         return (state.stop != _RUNNING) | (state.rounds_run >= self.n_rounds)
 
     def init(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> _State:
-        return _State(key, jnp.zeros_like(data.weights), jnp.int32(0), jnp.int32(0), jnp.int32(_RUNNING))
+        state = _State(key, jnp.zeros_like(data.weights), jnp.int32(0), jnp.int32(0), jnp.int32(_RUNNING))
+        if self.earlier is None:
+            return state
+        stop = jnp.where(self.earlier.stop == _FAILED, jnp.int32(_FAILED), state.stop)
+        return state._replace(log_factors=self._replay(self.earlier, data)[0], stop=stop)
 
     def steps(self, state: _State, indices: Array, prepared: PyTree, data: Data, loss: Loss) -> tuple[_State, PyTree]:
         return scan_until(self.is_done, partial(self._round, prepared, data, loss), state, indices)
@@ -90,7 +110,8 @@ class Adaboost(Wrapper, SteppedLearner):
     def _round(self, prepared: PyTree, data: Data, loss: Loss, state: _State, index: Array) -> tuple[_State, PyTree]:
         weights = _reweighted(data, state.log_factors)
         own = data.replace(weights=weights, curvature=None, line_search=None)
-        key = jax.random.fold_in(state.key, index)
+        number = index if self.earlier is None else index + self.earlier.rounds_run
+        key = jax.random.fold_in(state.key, number)
         member, predictions = self.learner.fit_predict(key, prepared, own, loss)
         mistakes, n_classes = _mistakes(loss, predictions, data), _count_classes(loss)
         error = weighted_mean_or_zero(mistakes, weights)
@@ -105,13 +126,14 @@ class Adaboost(Wrapper, SteppedLearner):
         alpha = jnp.where(is_miss, 0, self.learning_rate * jnp.log(odds) / _alpha_divisor(loss))
         if not isinstance(loss, ClassificationLoss):
             # A regressor whose errors are merely even is still better than a constant.
-            alpha = jnp.where(is_miss & (index == 0), _LEAST_ERROR, alpha)
+            alpha = jnp.where(is_miss & (number == 0), _LEAST_ERROR, alpha)
         state = _State(state.key, _raised(state.log_factors, mistakes, alpha, loss, data), misses, index + 1, stop)
         return state, (member, error, jnp.where(is_sound, alpha, jnp.nan))
 
     def finish(self, state: _State, pieces: PyTree, data: Data, loss: Loss) -> FittedVotes:
         errors, alphas, prior = self._settle(state, *pieces[1:], data, loss)
-        return FittedVotes(pieces[0], errors, alphas, state.rounds_run, state.stop, prior, loss)
+        fitted = FittedVotes(pieces[0], errors, alphas, state.rounds_run, state.stop, prior, loss)
+        return fitted if self.earlier is None else self.earlier.followed_by(fitted)
 
     @jax.jit
     def _settle(self, state: _State, errors: Array, alphas: Array, data: Data, loss: Loss) -> tuple[Array, ...]:
@@ -125,7 +147,7 @@ class Adaboost(Wrapper, SteppedLearner):
         if loss.quadratic and np.unique(data.y).tolist() in ([0, 1], [-1, 1]):
             warnings.warn(
                 f"under {loss} this is AdaBoost for regression; to classify, pass loss=je.losses.logistic()",
-                stacklevel=3,
+                stacklevel=5,
             )
 
     def predict_members(self, params: FittedVotes, X: Array) -> Array:
@@ -150,14 +172,19 @@ class Adaboost(Wrapper, SteppedLearner):
 
     @jax.jit
     def replay_weights(self, params: FittedVotes, data: Data) -> Array:
-        def replay(log_factors: Array, round_: tuple[Array, Array]) -> tuple[Array, Array]:
-            predictions, alpha = round_
-            raised = _raised(log_factors, _mistakes(params.loss, predictions, data), alpha, params.loss, data)
-            return raised, _reweighted(data, log_factors)
-
-        rounds = self.predict_members(params, data.X), params.alphas
-        weights = lax.scan(replay, jnp.zeros_like(data.weights), rounds)[1]
+        weights = pad_rows(self._replay(params, data)[1], self.n_rounds)
         return jnp.where((jnp.arange(self.n_rounds) < params.rounds_run)[:, None], weights, jnp.nan)
+
+    def _replay(self, params: FittedVotes, data: Data) -> tuple[Array, Array]:
+        """The last log factors, and the weights of each stored round."""
+
+        def replay(log_factors: Array, round_: tuple[PyTree, Array]) -> tuple[Array, Array]:
+            predictions, alpha = predict_by_row(self.learner, round_[0], data.X), round_[1]
+            raised = _raised(log_factors, _mistakes(params.loss, predictions, data), alpha, params.loss, data)
+            return jnp.where(alpha == 0, log_factors, raised), _reweighted(data, log_factors)
+
+        alphas = params.alphas[: len(jax.tree.leaves(params.members)[0])]
+        return lax.scan(replay, jnp.zeros_like(data.weights), (params.members, alphas))
 
     def _in_blocks(self, params: FittedVotes, X: Array) -> Array:
         def of_block(X: Array) -> Array:

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,59 +11,32 @@ import numpy as np
 from jax import Array, lax
 
 from jaxens.core import settings
-from jaxens.core.arrays import next_power_of_two, pad_rows, per_row
+from jaxens.core.arrays import pad_rows, per_row
 from jaxens.core.blocks import map_row_blocks
 from jaxens.core.data import Data
-from jaxens.core.learner import Learner, SteppedLearner, checked_learner, handed_to, scan_until
+from jaxens.core.learner import (
+    Learner,
+    SteppedLearner,
+    checked_learner,
+    handed_to,
+    predict_by_row,
+    scan_until,
+    scores_by_row,
+)
 from jaxens.core.line_search import LineSearch
 from jaxens.core.loss import Loss
 from jaxens.core.one_score import OneScore, Turn, take_turns
 from jaxens.core.pytree import PyTree, static
 from jaxens.core.settings import Number
-from jaxens.core.trimming import Trimmable
+from jaxens.core.splicing import check_same_kind
+from jaxens.ensembles import coupled
 from jaxens.ensembles.quadratic import joint_line_search_at, line_search_at, pseudo_residuals
+from jaxens.ensembles.rounds import FittedRounds
 from jaxens.ensembles.wrapper import Wrapper
 from jaxens.losses import squared_error
 from jaxens.sampling._folds import Folds, hold_out
 
 Schedule = Callable[[Array], Array]
-
-
-class FittedRounds(Trimmable):
-    """A boosted model. Its scores are `start` plus the sum of the members' predictions, each times its step size.
-
-    Attributes:
-        members: The base learner's parameters, with leading axes (rounds, scores), or (rounds, 1) if they are joint.
-            Rounds long after `best_round` may be left out.
-        step_sizes: The same axes for all `n_rounds`, and 0 after `best_round`.
-        train_loss: (n_rounds,), the mean loss after each round, and NaN for rounds not run.
-        validation_loss: The same on held-out rows, or None if there were none.
-        best_round: How many rounds predict.
-        rounds_run: How many rounds were fitted. Fewer than `n_rounds` means that patience ran out.
-    """
-
-    start: Array
-    members: PyTree
-    step_sizes: Array
-    train_loss: Array
-    validation_loss: Array | None
-    best_round: Array
-    rounds_run: Array
-    loss: Loss
-
-    @property
-    def stopped_early(self) -> Array:
-        return self.rounds_run < self.train_loss.shape[-1]
-
-    @property
-    def stored_step_sizes(self) -> Array:
-        """Those of the rounds that `members` holds."""
-        leaves = jax.tree.leaves(self.members)
-        return self.step_sizes[: len(leaves[0])] if leaves else self.step_sizes
-
-    def trimmed(self) -> Self:
-        kept = (*[slice(None)] * self.best_round.ndim, slice(next_power_of_two(int(self.best_round.max()))))
-        return self.replace(members=jax.tree.map(lambda leaf: leaf[kept].copy(), self.members))
 
 
 class _State(NamedTuple):
@@ -86,10 +59,17 @@ class Boosting(Wrapper, SteppedLearner):
     patience: int | None = static(default=None)
     validation_fraction: Array | None = None
     joint: bool = static(default=False)
+    earlier: FittedRounds | None = None
 
     honours_offset = True
     honours_curvature = True
     refits_leaves = False
+
+    def continuing(self, earlier: Any, params: FittedRounds) -> tuple[Learner, Learner]:
+        check_same_kind(self.learner, earlier.learner)
+        if self.joint != earlier.joint:
+            raise ValueError(f"init was fitted with joint={earlier.joint}, which the new rounds must keep")
+        return self.replace(earlier=params), self.replace(n_rounds=earlier.n_rounds + self.n_rounds)
 
     def count_steps(self, data: Data) -> int:
         return self.n_rounds
@@ -103,10 +83,15 @@ class Boosting(Wrapper, SteppedLearner):
         held_out = hold_out(holdout_key, self.validation_fraction, data)
         if held_out is not None:
             data = data.replace(weights=held_out.train[0])
-        start = data.best_constant(loss)
-        scores = [_start_scores(start, rows) for rows in _tracked(data)]
+        start = data.best_constant(loss) if self.earlier is None else self.earlier.start
+        scores = [self._first_scores(start, rows, loss) for rows in _tracked(data)]
         best_loss = _mean_losses(loss, scores, data, held_out)[-1]
         return _State(key, start, held_out, scores, best_loss, jnp.int32(0), jnp.int32(0))
+
+    def _first_scores(self, start: Array, data: Data, loss: Loss) -> Array:
+        scores = jnp.broadcast_to(start, (len(data.X), *start.shape))
+        scores = scores if self.earlier is None else scores_by_row(self, self.earlier, data.X, loss)
+        return scores if data.offset is None else scores + data.offset
 
     def is_done(self, state: _State) -> Array:
         last = self.n_rounds if self.patience is None else jnp.minimum(self.n_rounds, state.best_round + self.patience)
@@ -121,9 +106,10 @@ class Boosting(Wrapper, SteppedLearner):
         members, step_sizes, losses = pieces
         start, step_sizes, (train_loss, *held_out) = _settle(state, step_sizes, losses, self.n_rounds)
         validation_loss = held_out[0] if held_out else None
-        return FittedRounds(
+        fitted = FittedRounds(
             start, members, step_sizes, train_loss, validation_loss, state.best_round, state.rounds_run, loss
         )
+        return fitted if self.earlier is None else self.earlier.followed_by(fitted)
 
     def review(self, params: FittedRounds, data: Data, loss: Loss) -> None:
         was_run = np.arange(self.n_rounds) < np.asarray(params.rounds_run).reshape(-1, 1)
@@ -142,14 +128,16 @@ class Boosting(Wrapper, SteppedLearner):
             warnings.warn(
                 f"no round changed the loss {loss}, so boosting learned nothing. On a kink, the best split may move "
                 "neither leaf: try deeper trees, or set max_features.",
-                stacklevel=3,
+                stacklevel=5,
             )
 
     def _round(self, prepared: PyTree, data: Data, loss: Loss, state: _State, index: Array) -> tuple[_State, PyTree]:
-        rate = jnp.asarray(self.learning_rate if self.schedule is None else self.schedule(index), float)
+        number = index if self.earlier is None else index + self.earlier.best_round
+        rate = jnp.asarray(self.learning_rate if self.schedule is None else self.schedule(number), float)
         advance = self._step_jointly if self.joint and loss.score_shape else self._step_in_turn
+        advance = self._step_coupled if loss.couples_rows else advance
         members, step_sizes, scores = advance(
-            jax.random.fold_in(state.key, index), prepared, data, loss, state.scores, rate
+            jax.random.fold_in(state.key, number), prepared, data, loss, state.scores, rate
         )
         losses = _mean_losses(loss, scores, data, state.held_out)
         is_best = (losses[-1] < state.best_loss) | (self.patience is None)
@@ -187,22 +175,36 @@ class Boosting(Wrapper, SteppedLearner):
     ) -> tuple[PyTree, Array, list[Array]]:
         searches = [joint_line_search_at(loss, *each, rate) for each in zip(scores, _tracked(data), strict=True)]
         member, step_size, directions = self._fit_member(key, prepared, data, searches)
-        moved = [score + step_size * direction for score, direction in zip(scores, directions, strict=True)]
-        return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], member), step_size[None], moved
+        return _as_one_member(member, step_size, scores, directions)
+
+    def _step_coupled(
+        self, key: Array, prepared: PyTree, data: Data, loss: Loss, scores: list[Array], rate: Array
+    ) -> tuple[PyTree, Array, list[Array]]:
+        residuals = list(map(partial(coupled.descent_targets, loss), scores, _tracked(data)))
+        member, directions = self._fit_residuals(key, prepared, *residuals)
+        step_size = coupled.step_size_along(loss, scores[0], directions[0], data, rate)
+        step_size = jnp.where(jnp.isfinite(residuals[0].y).all(), step_size, jnp.nan)
+        return _as_one_member(member, step_size, scores, directions)
+
+    def _fit_residuals(
+        self, key: Array, prepared: PyTree, residuals: Data, *held_out: Data
+    ) -> tuple[PyTree, list[Array]]:
+        residuals = handed_to(self.learner, residuals.replace(validation=held_out[0] if held_out else None))
+        member, direction = self.learner.fit_predict(key, prepared, residuals, squared_error().for_targets(residuals.y))
+        return member, [direction, *(predict_by_row(self.learner, member, rows.X) for rows in held_out)]
 
     def _fit_member(
         self, key: Array, prepared: PyTree, data: Data, searches: list[LineSearch]
     ) -> tuple[PyTree, Array, list[Array]]:
         """The base learner's parameters, its step size, and its predictions on each of `_tracked`."""
-        residuals, *held_out = map(partial(pseudo_residuals, order=self.order), searches, _tracked(data))
-        residuals = handed_to(self.learner, residuals.replace(validation=held_out[0] if held_out else None))
-        member, direction = self.learner.fit_predict(key, prepared, residuals, squared_error().for_targets(residuals.y))
+        residuals = map(partial(pseudo_residuals, order=self.order), searches, _tracked(data))
+        member, directions = self._fit_residuals(key, prepared, *residuals)
         step_size = searches[0].rate
         if not self.learner.refits_leaves:
-            step_size *= searches[0].multiplier(data.weights, direction, is_newton_step=self.order == 2)
+            step_size *= searches[0].multiplier(data.weights, directions[0], is_newton_step=self.order == 2)
         # A gradient that is not a number must spoil the model, where rounding to integers would hide it.
         step_size = jnp.where(jnp.isfinite(searches[0].gradient).all(), step_size, jnp.nan)
-        return member, step_size, [direction, *(self.learner.predict(member, rows.X) for rows in held_out)]
+        return member, step_size, directions
 
     def predict(self, params: FittedRounds, X: Array) -> Array:
         return params.loss.inverse_link(self.predict_scores(params, X, params.loss))
@@ -231,14 +233,16 @@ class Boosting(Wrapper, SteppedLearner):
         return increments.swapaxes(1, 2).reshape(len(step_sizes), len(X), *params.start.shape)
 
 
+def _as_one_member(
+    member: PyTree, step_size: Array, scores: list[Array], directions: list[Array]
+) -> tuple[PyTree, Array, list[Array]]:
+    moved = [score + step_size * direction for score, direction in zip(scores, directions, strict=True)]
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], member), step_size[None], moved
+
+
 def _tracked(data: Data) -> list[Data]:
     """The sets of rows whose scores are kept up to date."""
     return [data] if data.validation is None else [data, data.validation]
-
-
-def _start_scores(start: Array, data: Data) -> Array:
-    scores = jnp.broadcast_to(start, (len(data.X), *start.shape))
-    return scores if data.offset is None else scores + data.offset
 
 
 def _mean_losses(loss: Loss, scores: list[Array], data: Data, held_out: Folds | None) -> list[Array]:

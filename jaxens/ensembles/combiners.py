@@ -1,6 +1,7 @@
 """Learners that weigh members, from their predictions: `X` has shape (rows, members, ...)."""
 
 import abc
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,6 @@ from jaxens.core.learner import Learner
 from jaxens.core.loss import Loss
 from jaxens.core.pytree import Struct, static
 from jaxens.core.settings import Number
-from jaxens.core.sums import weighted_mean_or_zero
 
 
 class FittedBlend(Struct):
@@ -47,7 +47,7 @@ class Combiner(MemberLearner):
         if data.X.shape[2:] != loss.score_shape:
             wanted = ", ".join(map(str, ("rows", "members", *loss.score_shape)))
             raise ValueError(f"under {loss}, {self} needs predictions of shape ({wanted}), got {data.X.shape}")
-        member_losses = weighted_mean_or_zero(row_losses(data, loss), data.weights_with_curvature())
+        member_losses = mean_losses(data, loss)
         weights, is_sound = self.weigh(key, data, loss, member_losses), jnp.isfinite(member_losses)
         is_usable = is_sound.any() if self.skips_failures else is_sound.all()
         return FittedBlend(jnp.where(is_usable, weights / weights.sum(), jnp.nan), member_losses, loss)
@@ -63,6 +63,15 @@ class Combiner(MemberLearner):
 
 def blend(loss: Loss, X: Array, weights: Array) -> Array:
     return loss.pool(jnp.moveaxis(X, 1, 0), weights)
+
+
+def _mean_loss(data: Data, loss: Loss, predictions: Array) -> Array:
+    return loss.mean_of_predictions(predictions, data.y, data.offset, data.weights_with_curvature())
+
+
+def mean_losses(data: Data, loss: Loss) -> Array:
+    """Each member's."""
+    return jax.vmap(partial(_mean_loss, data, loss), 1)(data.X)
 
 
 def row_losses(data: Data, loss: Loss) -> Array:
@@ -85,14 +94,14 @@ class Greedy(Combiner):
 
     def weigh(self, key: Array, data: Data, loss: Loss, member_losses: Array) -> Array:
         data, loss = lax.stop_gradient((data, loss))
-        members, weights = jnp.moveaxis(data.X, 1, 0), data.weights_with_curvature()
+        members = jnp.moveaxis(data.X, 1, 0)
 
         def add_best(counts: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
             so_far = loss.pool(members, jnp.where(counts.any(), counts, 1))
 
             def loss_with(member: Array) -> Array:
                 pooled = loss.pool(jnp.stack([so_far, member]), jnp.stack([counts.sum(), 1]))
-                return weighted_mean_or_zero(loss.of_predictions(pooled, data.y, data.offset), weights)
+                return _mean_loss(data, loss, pooled)
 
             losses = lax.map(loss_with, members)
             counts = counts.at[losses.argmin()].add(1)

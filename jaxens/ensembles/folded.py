@@ -15,6 +15,7 @@ from jaxens.core.columns import ArrayLike
 from jaxens.core.data import Data
 from jaxens.core.learner import SteppedLearner
 from jaxens.core.loss import ClassificationLoss, Loss
+from jaxens.core.mesh import by_member
 from jaxens.core.pytree import PyTree, Struct, static
 from jaxens.ensembles.committee import Committee, Members, working_bytes
 from jaxens.ensembles.resample import class_codes
@@ -88,11 +89,14 @@ class Folded(Committee, SteppedLearner):
         return _Plan(key, Folds(jnp.concatenate([train, everything]) if self.refit else train, test))
 
     def steps(self, state: _Plan, indices: Array, prepared: PyTree, data: Data, loss: Loss) -> tuple[_Plan, PyTree]:
+        return state, by_member(Folded._fit_folds, indices, self, state, prepared, data, loss)
+
+    def _fit_folds(self, state: _Plan, prepared: PyTree, data: Data, loss: Loss, indices: Array) -> PyTree:
         def fit_fold(index: Array) -> tuple[Members, Array]:
             # One key for all folds and the refit, so the random choices that are tested are the ones that are kept.
             return self.fit_members(state.key, prepared, data.replace(weights=state.folds.train[index]), loss)
 
-        return state, map_in_blocks(fit_fold, indices, len(self.learners) * working_bytes(prepared, data, loss))
+        return map_in_blocks(fit_fold, indices, len(self.learners) * working_bytes(prepared, data, loss))
 
     def finish(self, state: _Plan, pieces: PyTree, data: Data, loss: Loss) -> PyTree:
         members, predictions = pieces

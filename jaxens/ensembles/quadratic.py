@@ -23,7 +23,9 @@ def line_search_at(loss: OneScore, score: Array, others: Array | None, data: Dat
     """The derivatives at the current scores, with a curvature that is safe to divide by."""
     rows = Row((data.y, others), score)
     derivatives = jax.vmap(partial(gradient_and_curvature, loss, smooth=loss.whole.smooth))
-    gradient, curvature = (jnp.where(data.weights > 0, value, 0) for value in derivatives(score, rows.y))
+    (gradient, curvature), information = derivatives(score, rows.y), jax.vmap(loss.information)(score, others)
+    curvature = curvature if information is None else information
+    gradient, curvature = (jnp.where(data.weights > 0, value, 0) for value in (gradient, curvature))
     if data.curvature is not None:
         gradient, curvature = gradient * data.curvature, curvature * data.curvature
     curvature = jnp.where(jnp.isfinite(curvature), curvature, 0)

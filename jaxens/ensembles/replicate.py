@@ -1,6 +1,7 @@
 """Many independent fits of one learner, combined."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,9 @@ from jaxens.core.blocks import map_in_blocks, map_row_blocks
 from jaxens.core.data import Data
 from jaxens.core.learner import Learner, SteppedLearner, checked_learner
 from jaxens.core.loss import Loss
+from jaxens.core.mesh import by_member
 from jaxens.core.pytree import PyTree, Struct, count_bytes, static
+from jaxens.core.splicing import check_same_kind, splice
 from jaxens.ensembles import ballots
 from jaxens.ensembles.committee import working_bytes
 from jaxens.ensembles.resample import bootstrap
@@ -34,10 +37,32 @@ class FittedMembers(Struct):
     loss: Loss
     n_rows: int = static()
 
+    def check_training_rows(self, X: Array) -> None:
+        if len(X) != self.n_rows:
+            raise ValueError(f"X must be the {self.n_rows} training rows, in their order, but has {len(X)} rows")
+
+    def out_of_bag_weights(self, row: Array) -> Array:
+        """(members, rows): each member's weight, or 0 if it saw that training row."""
+        in_bag = (self.in_bag[:, row // 8] >> (7 - row % 8).astype(jnp.uint8)[None]) & 1
+        return self.member_weights[:, None] * (1 - in_bag)
+
+    @jax.jit
+    def followed_by(self, later: "FittedMembers") -> "FittedMembers":
+        # If the rows are not the same, these members may have seen any of them.
+        unknown = jnp.full((len(self.in_bag), later.in_bag.shape[1]), 255, jnp.uint8)
+        own = self.members, self.member_weights, self.in_bag if self.n_rows == later.n_rows else unknown
+        members, weights, in_bag = splice(own, (later.members, later.member_weights, later.in_bag), len(self.in_bag))
+        return later.replace(members=members, member_weights=weights, in_bag=in_bag)
+
 
 class Replicate(Wrapper, SteppedLearner):
     n_members: int = static()
     combine: str = static(default="mean")
+    earlier: FittedMembers | None = None
+
+    def continuing(self, earlier: Any, params: FittedMembers) -> tuple[Learner, Learner]:
+        check_same_kind(self.learner, earlier.learner)
+        return self.replace(earlier=params), self.replace(n_members=earlier.n_members + self.n_members)
 
     def count_steps(self, data: Data) -> int:
         return self.n_members
@@ -49,17 +74,22 @@ class Replicate(Wrapper, SteppedLearner):
         return key
 
     def steps(self, state: Array, indices: Array, prepared: PyTree, data: Data, loss: Loss) -> tuple[Array, PyTree]:
+        first = 0 if self.earlier is None else len(self.earlier.member_weights)
+        return state, by_member(Replicate._fit_members, first + indices, self, state, prepared, data, loss)
+
+    def _fit_members(self, state: Array, prepared: PyTree, data: Data, loss: Loss, indices: Array) -> PyTree:
         def fit_member(index: Array) -> tuple[PyTree, Array]:
             key = jax.random.fold_in(state, index)
             return self.learner.fit(key, prepared, data, loss), jnp.packbits(
                 self.learner.row_weights(key, data, loss) > 0
             )
 
-        return state, map_in_blocks(fit_member, indices, working_bytes(prepared, data, loss))
+        return map_in_blocks(fit_member, indices, working_bytes(prepared, data, loss))
 
     def finish(self, state: Array, pieces: PyTree, data: Data, loss: Loss) -> FittedMembers:
-        members, in_bag = pieces
-        return FittedMembers(members, in_bag.any(1).astype(float), in_bag, loss, len(data.X))
+        (members, in_bag), n_rows = pieces, len(data.X) - data.n_padding
+        fitted = FittedMembers(members, in_bag.any(1).astype(float), in_bag[:, : -(-n_rows // 8)], loss, n_rows)
+        return fitted if self.earlier is None else self.earlier.followed_by(fitted)
 
     def row_weights(self, key: Array, data: Data, loss: Loss) -> Array:
         def add_member(index: Array, sums: Array) -> Array:
@@ -81,13 +111,11 @@ class Replicate(Wrapper, SteppedLearner):
 
     def predict_out_of_bag(self, params: FittedMembers, X: Array) -> tuple[Array, Array]:
         """Each training row's prediction by the members that did not see it, and whether there are any."""
-        if len(X) != params.n_rows:
-            raise ValueError(f"X must be the {params.n_rows} training rows, in their order, but has {len(X)} rows")
+        params.check_training_rows(X)
 
         def predict_block(block: tuple[Array, Array]) -> tuple[Array, Array]:
             X, row = block
-            in_bag = (params.in_bag[:, row // 8] >> (7 - row % 8).astype(jnp.uint8)[None]) & 1
-            weights = params.member_weights[:, None] * (1 - in_bag)
+            weights = params.out_of_bag_weights(row)
             has_votes = weights.any(0)
             combine = jax.vmap(partial(ballots.count, self.combine, loss=params.loss), 1)
             return combine(self._ballots(params, X), jnp.where(has_votes[None], weights, 1)), has_votes

@@ -25,6 +25,9 @@ class Resample(View):
     def view(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> tuple[PyTree, Data]:
         return prepared, data.replace(weights=self.draw(key, Units.of(data.weights, data.groups), data, loss))
 
+    def continuing(self, earlier: Learner, params: PyTree) -> tuple[Learner, Learner]:
+        return self._around(earlier, params)
+
     def review(self, params: PyTree, data: Data, loss: Loss) -> None:
         self.learner.review(params, data, loss)
 

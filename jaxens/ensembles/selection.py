@@ -39,7 +39,7 @@ class Selection(Stacking):
         if params.member_losses.ndim > 1:
             return
         if failed := np.flatnonzero(~np.isfinite(params.member_losses)).tolist():
-            warnings.warn(f"the learners {failed} gave NaN or infinite losses, and were passed over", stacklevel=3)
+            warnings.warn(f"the learners {failed} gave NaN or infinite losses, and were passed over", stacklevel=5)
         best = int(params.meta.member_weights.argmax())
         for kind, stack in zip(self.kinds, params.fits.members, strict=True):
             if best in kind:

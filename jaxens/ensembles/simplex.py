@@ -23,9 +23,8 @@ class Simplex(Combiner):
 
         def newton_step(weights: Array, gradient: Array, expansion: newton.Expansion) -> Array:
             slopes = jax.vmap(lambda axis: jax.jvp(scores, (weights,), (axis,))[1])(jnp.eye(len(weights)))
-            bends = (
-                jax.vmap(expansion.times)(slopes) if loss.couples_by_logsumexp else expansion.curvature[None] * slopes
-            )
+            is_dense = loss.couples_by_logsumexp or loss.couples_rows
+            bends = jax.vmap(expansion.times)(slopes) if is_dense else expansion.curvature[None] * slopes
             hessian = matmul(slopes.reshape(len(weights), -1), bends.reshape(len(weights), -1).T)
             return _best_on_simplex(weights, gradient, hessian) - weights
 

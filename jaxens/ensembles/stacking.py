@@ -9,8 +9,7 @@ from jaxens.core.data import Data
 from jaxens.core.learner import Learner, checked_learner, handed_to, prepare
 from jaxens.core.loss import Loss
 from jaxens.core.pytree import PyTree, Struct, spell, static
-from jaxens.core.sums import weighted_mean
-from jaxens.ensembles.combiners import Combiner, FittedBlend, row_losses
+from jaxens.ensembles.combiners import Combiner, FittedBlend, mean_losses
 from jaxens.ensembles.committee import checked_learners
 from jaxens.ensembles.folded import Folded, FoldFits, FoldsLike, fold_settings
 from jaxens.ensembles.simplex import Simplex
@@ -43,7 +42,7 @@ class Stacking(Folded):
         return super().allows_shifts and (isinstance(self.meta, Combiner) or self.meta.allows_shifts)
 
     def conclude(self, key: Array, fits: FoldFits, held_out: Data, data: Data, loss: Loss) -> FittedStack:
-        member_losses = weighted_mean(row_losses(held_out, loss), held_out.weights_with_curvature())
+        member_losses = mean_losses(held_out, loss)
         inputs = held_out.replace(X=self._meta_features(held_out.X, data.X, loss))
         if held_out.validation is not None and data.validation is not None:
             features = self._meta_features(held_out.validation.X, data.validation.X, loss)

@@ -18,6 +18,14 @@ class FittedStandardize(Struct):
 class Standardize(View):
     """The statistics are those of each fit's own weights, so nothing can be prepared ahead."""
 
+    scaler: Scaler | None = None
+
+    def continuing(self, earlier: Learner, params: FittedStandardize) -> tuple[Learner, Learner]:
+        return self._around(earlier, params.params, scaler=params.scaler)
+
+    def _scaler(self, data: Data) -> Scaler:
+        return self.scaler or Scaler.fit(data.X, data.weights)
+
     def prepare(self, data: Data) -> tuple[()]:
         return ()
 
@@ -27,11 +35,11 @@ class Standardize(View):
     combines_members = False
 
     def view(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> tuple[PyTree, Data]:
-        data = data.map_features(Scaler.fit(data.X, data.weights).standardized)
+        data = data.map_features(self._scaler(data).standardized)
         return None if prepared is None else prepare(self.learner, data), data
 
     def wrap(self, key: Array, params: PyTree, data: Data) -> FittedStandardize:
-        return FittedStandardize(Scaler.fit(data.X, data.weights), params)
+        return FittedStandardize(self._scaler(data), params)
 
     def review(self, params: FittedStandardize, data: Data, loss: Loss) -> None:
         self.learner.review(params.params, data, loss)

@@ -22,6 +22,10 @@ class FittedSubspace(Struct):
 
 class Subspace(View):
     max_features: FeatureCount | None = static()
+    columns: Array | None = None
+
+    def continuing(self, earlier: Learner, params: FittedSubspace) -> tuple[Learner, Learner]:
+        return self._around(earlier, params.params, columns=params.columns)
 
     def view(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> tuple[PyTree, Data]:
         columns = self._columns(key, data)
@@ -44,6 +48,8 @@ class Subspace(View):
         return self.learner.unwrap(params.params, X[:, params.columns])
 
     def _columns(self, key: Array, data: Data) -> Array:
+        if self.columns is not None:
+            return self.columns
         n_features = data.X.shape[1]
         return jnp.sort(
             jax.random.permutation(key, n_features)[: settings.features_drawn(self.max_features, n_features)]

@@ -1,12 +1,13 @@
 """Bases for transforms of one learner."""
 
 import abc
+from typing import Any
 
 import jax
 from jax import Array
 
 from jaxens.core.data import Data
-from jaxens.core.learner import Learner
+from jaxens.core.learner import Learner, continuing
 from jaxens.core.loss import Loss
 from jaxens.core.pytree import PyTree
 
@@ -45,6 +46,10 @@ class Wrapper(Learner):
     def combines_members(self) -> bool:
         return self.learner.combines_members
 
+    @property
+    def shards_rows(self) -> bool:
+        return self.learner.shards_rows
+
 
 class View(Wrapper):
     """Fits the inner learner once, to a view of the data, and forwards every short cut."""
@@ -56,6 +61,11 @@ class View(Wrapper):
     def wrap(self, key: Array, params: PyTree, data: Data) -> PyTree:
         """This learner's parameters, from the inner learner's."""
         return params
+
+    def _around(self, earlier: Any, params: PyTree, **kept: PyTree) -> tuple[Learner, Learner]:
+        """`continuing`, from the inner learner's parameters and what must be `kept` of the view."""
+        fitting, whole = continuing(self.learner, earlier.learner, params)
+        return self.replace(learner=fitting, **kept), self.replace(learner=whole)
 
     def fit(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> PyTree:
         own, inner = jax.random.split(key)

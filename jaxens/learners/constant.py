@@ -10,8 +10,10 @@ from jaxens.learners.leaves import LeafLearner, check_leaf_values, fit_leaves
 
 
 class Constant(LeafLearner):
+    shards_rows = True
+
     def fit(self, key: Array, prepared: None, data: Data, loss: Loss) -> Array:
-        return fit_leaves(data, loss, jnp.zeros(len(data.X), jnp.int32), 1, jnp.zeros(()))[0][0]
+        return fit_leaves(*data.uncoupled(loss), jnp.zeros(len(data.X), jnp.int32), 1, jnp.zeros(()))[0][0]
 
     def review(self, params: Array, data: Data, loss: Loss) -> None:
         check_leaf_values(params, loss)

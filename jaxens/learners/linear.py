@@ -35,6 +35,8 @@ class Linear(ScoreLearner):
     l2: Array | None = None
     intercept: bool = static(default=True)
 
+    shards_rows = True
+
     @property
     def allows_shifts(self) -> bool:
         return self.intercept

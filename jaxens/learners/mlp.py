@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from jaxens.core.pytree import spell, static
 from jaxens.core.scaling import Gaps, Scaler
 from jaxens.core.settings import Number
 from jaxens.core.sums import total
-from jaxens.learners.network import Descent, descent_settings
+from jaxens.learners.network import Descent, FittedNetwork, descent_settings
 from jaxens.learners.optimizer import Optimizer, OptimizerLike, adam
 
 Layers = list[tuple[Array, Array]]
@@ -45,7 +45,15 @@ class Mlp(Descent):
     activation: Callable[[Array], Array] = static(default=relu)
     l2: Array | float = 1.0
 
+    def continuing(self, earlier: Any, params: FittedNetwork) -> tuple[Learner, Learner]:
+        if (self.hidden, self.activation) != (earlier.hidden, earlier.activation):
+            raise ValueError(f"init is a model of {earlier}, whose hidden layers and activation {self} must keep")
+        return super().continuing(earlier, params)
+
     def build(self, key: Array, prepared: Gaps, data: Data, loss: Loss) -> tuple[Layers, Frame]:
+        decay = divide(jnp.asarray(self.l2), total(data.weights))
+        if self.earlier is not None:
+            return self.earlier.parameters, self.earlier.fixed._replace(decay=decay)
         scaler, start = Scaler.fit(data.X, data.weights, prepared), data.best_constant(loss)
         objective = Objective.of(loss, data, start)
         sizes = scaler.scale.size, *self.hidden, loss.n_scores
@@ -56,7 +64,6 @@ class Mlp(Descent):
         # Starting the indicators' weights at 0 makes the fit the same whether or not they exist.
         kernels[0] = jnp.pad(kernels[0], [(0, len(scaler.units()) - sizes[0]), (0, 0)])
         kernels[-1] = jnp.zeros_like(kernels[-1])
-        decay = divide(jnp.asarray(self.l2), total(data.weights))
         frame = Frame(scaler, start.ravel(), objective.units, objective.size, decay)
         return [(kernel, jnp.zeros(kernel.shape[1])) for kernel in kernels], frame
 

@@ -11,12 +11,13 @@ import numpy as np
 from jax import Array, lax
 
 from jaxens.core import settings
-from jaxens.core.arrays import pad_rows, take_rows
+from jaxens.core.arrays import pad_rows
 from jaxens.core.blocks import map_row_blocks
 from jaxens.core.data import Data
 from jaxens.core.groups import Row
 from jaxens.core.learner import Learner, SteppedLearner, scan_until
 from jaxens.core.loss import Loss
+from jaxens.core.mesh import by_row, fetch_rows, spread_rows
 from jaxens.core.pytree import PyTree, Struct, spell, static
 from jaxens.core.settings import Number
 from jaxens.core.sums import total, weighted
@@ -71,10 +72,16 @@ class Descent(ScoreLearner, SteppedLearner):
     sampling: str = static(default="uniform")
     patience: int | None = static(default=None)
     validation_fraction: Array | None = None
+    earlier: FittedNetwork | None = None
+
+    shards_rows = True
+
+    def continuing(self, earlier: Learner, params: FittedNetwork) -> tuple[Learner, Learner]:
+        return self.replace(earlier=params), self
 
     @abc.abstractmethod
     def build(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> tuple[PyTree, PyTree]:
-        """The first parameters, and what stays fixed."""
+        """The first parameters, and what stays fixed. If there is an `earlier` network, they come from that."""
 
     @abc.abstractmethod
     def scores(self, parameters: PyTree, fixed: PyTree, X: Array, loss: Loss) -> Array: ...
@@ -130,6 +137,9 @@ class Descent(ScoreLearner, SteppedLearner):
         return self._all_scores(params.parameters, params.fixed, X, loss)
 
     def _all_scores(self, parameters: PyTree, fixed: PyTree, X: Array, loss: Loss) -> Array:
+        return by_row(Descent._scores_in_blocks, X, self, parameters, fixed, loss)
+
+    def _scores_in_blocks(self, parameters: PyTree, fixed: PyTree, loss: Loss, X: Array) -> Array:
         return map_row_blocks(lambda X: self.scores(parameters, fixed, X, loss), X, 64 * X[0].size)
 
     def _epoch(self, data: Data, loss: Loss, state: _State, index: Array) -> tuple[_State, Array]:
@@ -142,11 +152,14 @@ class Descent(ScoreLearner, SteppedLearner):
         epoch = draw_epoch(jax.random.fold_in(state.key, index), weights, self.batch_size, importance)
 
         def descend(carry: PyTree, number: Array) -> tuple[PyTree, Array]:
-            X, own = take_rows((data.X, rows), epoch.rows[number])
+            drawn, factors = spread_rows((epoch.rows[number], epoch.factors[number]))
+            X, own = spread_rows(fetch_rows((data.X, rows), drawn))
 
             def batch_loss(parameters: PyTree) -> Array:
-                losses = jax.vmap(loss)(own.score(self.scores(parameters, state.fixed, X, loss)), own.y)
-                return total(weighted(losses, epoch.factors[number]))
+                scores = own.score(self.scores(parameters, state.fixed, X, loss))
+                if loss.couples_rows:
+                    return loss.mean(scores, own.y, factors * (total(weights) / epoch.n_batches)) * total(factors)
+                return total(weighted(jax.vmap(loss)(scores, own.y), factors))
 
             def objective(parameters: PyTree) -> Array:
                 return self.penalized(batch_loss(parameters), parameters, state.fixed)
@@ -190,7 +203,7 @@ class Network(Descent):
     allows_shifts = False
 
     def build(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> tuple[PyTree, None]:
-        return initial_parameters(self.init_fn, key, data), None
+        return initial_parameters(self.init_fn, key, data) if self.earlier is None else self.earlier.parameters, None
 
     def scores(self, parameters: PyTree, fixed: None, X: Array, loss: Loss) -> Array:
         scores, wanted = jnp.asarray(self.apply_fn(parameters, X), float), (len(X), *loss.score_shape)
@@ -204,7 +217,7 @@ class Network(Descent):
 
 def initial_parameters(init: Init, key: Array, data: Data) -> PyTree:
     """A user's `init`, on a batch of the first row that counts."""
-    parameters = init(key, data.X[(data.weights > 0).argmax()][None])
+    parameters = init(key, fetch_rows(data.X, (data.weights > 0).argmax()[None]))
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), parameters)
 
 
@@ -252,4 +265,4 @@ def network(
     if not (callable(init) and callable(apply)):
         raise TypeError(f"init and apply must be functions, got {init!r} and {apply!r}")
     descent = descent_settings(n_epochs, batch_size, sampling, patience, validation_fraction)
-    return Network(Optimizer.checked(optimizer, learning_rate), *descent, init, apply)
+    return Network(Optimizer.checked(optimizer, learning_rate), *descent, init_fn=init, apply_fn=apply)

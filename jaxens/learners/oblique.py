@@ -42,6 +42,7 @@ class ObliqueTree(GrownTree):
 
     def fit(self, key: Array, prepared: tuple[Scaler, Array, Bins], data: Data, loss: Loss) -> FittedOblique:
         scaler, features, own_bins = prepared
+        data, loss = data.uncoupled(loss)
         n_columns = features.shape[1]
         if self.max_features is not None:
             n_columns = settings.features_drawn(self.max_features, data.X.shape[1])
@@ -63,6 +64,7 @@ class ObliqueTree(GrownTree):
 def oblique_tree(
     *,
     max_depth: int | None = None,
+    depth_limit: Number | None = None,
     max_leaves: int | None = None,
     min_leaf_weight: Number | None = None,
     max_features: FeatureCount | None = None,
@@ -80,7 +82,7 @@ def oblique_tree(
         n_bins: The most bins along each candidate.
         n_projections: The number of random combinations.
     """
-    shared = tree_settings(max_depth, max_leaves, min_leaf_weight, max_features, l2, n_bins)
+    shared = tree_settings(max_depth, max_leaves, min_leaf_weight, max_features, l2, n_bins, depth_limit)
     return ObliqueTree(**shared, n_projections=settings.count("n_projections", n_projections, least=0))
 
 

@@ -28,6 +28,7 @@ class ObliviousTree(Tree):
 def oblivious_tree(
     *,
     max_depth: int = 6,
+    depth_limit: Number | None = None,
     min_leaf_weight: Number | None = None,
     max_features: FeatureCount | None = None,
     l2: Number = 0.0,
@@ -47,5 +48,5 @@ def oblivious_tree(
         [1.0, 2.0, 5.0, 9.0]
     """
     depth = settings.count("max_depth", max_depth, most=_MAX_DEPTH)
-    shared = tree_settings(depth, None, min_leaf_weight, max_features, l2, n_bins)
+    shared = tree_settings(depth, None, min_leaf_weight, max_features, l2, n_bins, depth_limit)
     return ObliviousTree(**shared, **search_settings(search_fraction, sketch_size))

@@ -42,6 +42,7 @@ class GrownTree(LeafLearner):
     max_features: FeatureCount | None = static(default=None)
     l2: Array | float = 0.0
     n_bins: int = static(default=255)
+    depth_limit: Array | None = None
 
     def warn_about(self, weights: Array, loss: Loss) -> None:
         least, whole = float(self._min_leaf_weight(loss)), float(weights.sum())
@@ -49,7 +50,7 @@ class GrownTree(LeafLearner):
             warnings.warn(
                 f"no tree can split: the weights add up to {whole:.3g}, and each leaf needs min_leaf_weight={least:g}. "
                 "Weights count as rows, so scale them to a mean of 1, or lower min_leaf_weight.",
-                stacklevel=3,
+                stacklevel=5,
             )
 
     def _min_leaf_weight(self, loss: Loss) -> Array | float:
@@ -81,6 +82,7 @@ class GrownTree(LeafLearner):
             prior=jnp.zeros(loss.n_scores),
             max_depth=self.max_depth,
             max_leaves=self.max_leaves,
+            depth_limit=self.depth_limit,
             n_drawn=settings.features_drawn(self.max_features, bins.n_features),
         )
         if data.curvature is None and has_fixed_targets(loss, rows):
@@ -94,9 +96,12 @@ class Tree(GrownTree):
     search_fraction: float | None = static(default=None)
     sketch_size: int | None = static(default=None)
 
+    shards_rows = True
+
     def prepare(self, data: Data) -> Bins:
         check_table(data.X)
-        return bin_features(data.X, data.weights, self.n_bins)
+        bins = bin_features(data.X, data.weights, self.n_bins)
+        return bins.replace(may_be_missing=False) if data.is_complete else bins
 
     def select_columns(self, prepared: Bins, columns: Array, narrowed: Data) -> Bins:
         return prepared.select(columns)
@@ -115,9 +120,11 @@ class Tree(GrownTree):
         check_leaf_values(params.leaf_values, loss)
 
     def fit(self, key: Array, prepared: Bins, data: Data, loss: Loss) -> FittedTree:
+        data, loss = data.uncoupled(loss)
         return self.grow(self.problem(key, prepared, data, loss), data)[0]
 
     def fit_predict(self, key: Array, prepared: Bins, data: Data, loss: Loss) -> tuple[FittedTree, Array]:
+        data, loss = data.uncoupled(loss)
         fitted, leaf = self.grow(self.problem(key, prepared, data, loss), data)
         if fitted.nodes.heap_depth is None and self.search_fraction is None:
             # The work queue never visits rows of weight 0.
@@ -154,6 +161,7 @@ def tree_settings(
     max_features: FeatureCount | None,
     l2: Number,
     n_bins: int,
+    depth_limit: Number | None,
 ) -> dict[str, Any]:
     least = None if min_leaf_weight is None else settings.non_negative("min_leaf_weight", min_leaf_weight)
     return {
@@ -163,6 +171,7 @@ def tree_settings(
         "max_features": settings.feature_count(max_features),
         "l2": settings.non_negative("l2", l2),
         "n_bins": settings.count("n_bins", n_bins, least=2, most=2**16 - 1),
+        "depth_limit": None if depth_limit is None else settings.non_negative("depth_limit", depth_limit),
     }
 
 
@@ -178,6 +187,7 @@ def search_settings(search_fraction: float | None, sketch_size: int | None) -> d
 def tree(
     *,
     max_depth: int | None = None,
+    depth_limit: Number | None = None,
     max_leaves: int | None = None,
     min_leaf_weight: Number | None = None,
     max_features: FeatureCount | None = None,
@@ -193,8 +203,9 @@ def tree(
 
     Args:
         max_depth: The most splits from the root to a leaf.
+        depth_limit: A lower limit than `max_depth`, which fixes no shape and so can be traced and mapped over.
         max_leaves: The most leaves. The leaf that gains most is split first.
-        min_leaf_weight: The least total row weight in a leaf. By default 10 under `quantile` and `normal`, else 1.
+        min_leaf_weight: The least total row weight in a leaf. By default 1, or 10 if the loss needs more.
         max_features: The columns that compete for a split, drawn anew at each: a count, a fraction, `"sqrt"` or
             `"third"`. If none of them can split the node, more are drawn.
         l2: Shrinks each leaf as that many more rows would: rows at the overall prediction or, in boosting, at no step.
@@ -208,7 +219,7 @@ def tree(
         >>> je.fit(jax.random.key(0), je.tree(max_leaves=2), X, y)(X).tolist()
         [5.0, 5.0, 8.0, 8.0]
     """
-    shared = tree_settings(max_depth, max_leaves, min_leaf_weight, max_features, l2, n_bins)
+    shared = tree_settings(max_depth, max_leaves, min_leaf_weight, max_features, l2, n_bins, depth_limit)
     return Tree(**shared, random_thresholds=bool(random_thresholds), **search_settings(search_fraction, sketch_size))
 
 

@@ -19,6 +19,8 @@ class UserLearner(Learner):
     fit_fn: FitFunction = static()
     predict_fn: PredictFunction = static()
 
+    shards_rows = True
+
     def fit(self, key: Array, prepared: None, data: Data, loss: Loss) -> PyTree:
         params = jax.tree.map(jnp.asarray, self.fit_fn(key, data.X, data.y, data.weights, loss))
         check_prediction_shape(self, params, data, loss)

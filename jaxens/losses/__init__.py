@@ -2,25 +2,32 @@
 
 from jaxens.core.loss import Loss
 from jaxens.losses._classification import exponential, hinge, logistic, softmax
-from jaxens.losses._custom import custom
+from jaxens.losses._coupled import coupled, cox
+from jaxens.losses._custom import custom, log_density
+from jaxens.losses._location_scale import normal, student_t
 from jaxens.losses._log_link import gamma, poisson, tweedie
-from jaxens.losses._normal import normal
+from jaxens.losses._negative_binomial import negative_binomial
 from jaxens.losses._regression import absolute_error, epsilon_insensitive, huber, quantile, squared_error
 
 __all__ = [
     "Loss",
     "absolute_error",
+    "coupled",
+    "cox",
     "custom",
     "epsilon_insensitive",
     "exponential",
     "gamma",
     "hinge",
     "huber",
+    "log_density",
     "logistic",
+    "negative_binomial",
     "normal",
     "poisson",
     "quantile",
     "softmax",
     "squared_error",
+    "student_t",
     "tweedie",
 ]

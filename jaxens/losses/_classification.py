@@ -7,6 +7,7 @@ from jax import Array
 from jaxens.core import settings
 from jaxens.core.loss import ClassificationLoss, Loss
 from jaxens.core.pytree import static
+from jaxens.core.sums import weighted_mean
 
 PROBABILITY_FLOOR = 1e-7
 
@@ -41,6 +42,9 @@ class Logistic(Binary):
 
     def statistic(self, y: Array) -> Array:
         return jnp.asarray(y, float)
+
+    def uncertainty(self, predictions: Array, weights: Array) -> tuple[Array, Array]:
+        return _entropy_parts(jnp.stack([1 - predictions, predictions], -1), weights)
 
     def decide(self, predictions: Array) -> Array:
         return (predictions > 0.5).astype("int32")
@@ -111,11 +115,22 @@ class Softmax(ClassificationLoss):
     def statistic(self, y: Array) -> Array:
         return (jnp.arange(self.n_scores) == y).astype(float)
 
+    def uncertainty(self, predictions: Array, weights: Array) -> tuple[Array, Array]:
+        return _entropy_parts(predictions, weights)
+
     def decide(self, predictions: Array) -> Array:
         return predictions.argmax(-1).astype("int32")
 
     def vote(self, predictions: Array) -> Array:
         return jax.nn.one_hot(self.decide(predictions), self.n_scores, dtype=predictions.dtype)
+
+
+def _entropy_parts(probabilities: Array, weights: Array) -> tuple[Array, Array]:
+    def entropy(shares: Array) -> Array:
+        return -jnp.sum(shares * _floored_log(shares), -1)
+
+    expected = weighted_mean(entropy(probabilities), weights)
+    return expected, jnp.maximum(entropy(weighted_mean(probabilities, weights)) - expected, 0)
 
 
 def _softplus(x: Array) -> Array:

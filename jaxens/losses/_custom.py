@@ -1,7 +1,7 @@
 """Losses that users write."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ Link = Callable[[Array], Array]
 
 # Stands in for the infinite score that a user's link gives at the edge of its domain; its exponential is finite.
 _EDGE_SCORE = 69.0
+_INFORMATION_DRAWS = 32
 
 
 class Custom(Loss):
@@ -63,6 +64,24 @@ class Custom(Loss):
         return mapped.reshape(values.shape)
 
 
+class LogDensity(Custom):
+    sample: Callable[..., PyTree] | None = static(default=None)
+
+    def __call__(self, score: Array, y: PyTree) -> Array:
+        return -super().__call__(score, y)
+
+    def information(self, score: Array) -> Array | None:
+        """The mean squared gradient over some draws. All rows share the keys, so most of the drawing is done once."""
+        if (sample := self.sample) is None:
+            return None
+        params = [] if self.params is None else [self.params]
+
+        def squared_gradient(key: Array) -> Array:
+            return jax.grad(self)(score, sample(key, score, *params)) ** 2
+
+        return jax.vmap(squared_gradient)(jax.random.split(jax.random.key(0), _INFORMATION_DRAWS)).mean(0)
+
+
 def custom(
     fn: Callable[..., Array],
     *,
@@ -92,9 +111,30 @@ def custom(
             raise TypeError(f"{name} must be a function, got {function!r}")
     if link is not None and inverse_link is None:
         raise ValueError("link needs inverse_link, which turns scores into predictions")
-    params = jax.tree.map(_as_array, params)
-    return Custom(fn, params, settings.count("n_outputs", n_outputs), link, inverse_link)
+    return Custom(fn, as_params(params), settings.count("n_outputs", n_outputs), link, inverse_link)
 
 
-def _as_array(leaf: Any) -> Any:
-    return jnp.asarray(leaf, float) if isinstance(leaf, float) else jnp.asarray(leaf)
+def log_density(
+    fn: Callable[..., Array],
+    *,
+    params: PyTree = None,
+    n_outputs: int = 1,
+    sample: Callable[..., PyTree] | None = None,
+    link: Link | None = None,
+    inverse_link: Link | None = None,
+) -> Loss:
+    """The negative of any log-density, whose parameters are the scores. The other settings are those of `custom`.
+
+    Args:
+        fn: `fn(score, y)`, or `fn(score, y, params)`, returning one row's log-density.
+        sample: `sample(key, score)`, or `sample(key, score, params)`, returning one `y` from that distribution. With it
+            boosting takes natural-gradient steps, which help when the log-density is not concave.
+    """
+    if sample is not None and not callable(sample):
+        raise TypeError(f"sample must be a function, got {sample!r}")
+    checked = custom(fn, params=params, n_outputs=n_outputs, link=link, inverse_link=inverse_link)
+    return LogDensity(**vars(checked), sample=sample)
+
+
+def as_params(params: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, float if isinstance(leaf, float) else None), params)

@@ -59,6 +59,13 @@ class Poisson(LogLink):
     def noise_exponent(self) -> None:
         return None
 
+    def moments(self, predictions: Array) -> tuple[Array, Array]:
+        return predictions, predictions
+
+    def band(self, predictions: Array) -> tuple[Array, Array, Array]:
+        """A tree may predict a mean of 0, from which any count would be an endless miss."""
+        return predictions, predictions, jnp.sqrt(predictions + 0.25)
+
     def __call__(self, score: Array, y: Array) -> Array:
         return jnp.exp(score) - y - y * (score - jnp.log(jnp.where(y > 0, y, 1)))
 

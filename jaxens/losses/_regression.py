@@ -114,6 +114,10 @@ class Quantile(Loss):
     def inverse_link(self, scores: Array) -> Array:
         return jnp.sort(scores, -1) if self.score_shape else scores
 
+    def band(self, predictions: Array) -> tuple[Array, Array, Array]:
+        ordered = predictions.reshape(len(predictions), -1)
+        return ordered[:, 0], ordered[:, -1], jnp.ones_like(ordered[:, 0])
+
     def mean(self, scores: Array, y: Array, weights: Array) -> Array:
         return super().mean(self.inverse_link(scores), y, weights)
 

@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from jaxens.core.arrays import put, reduce_along, running_count, running_total, take, take_cells, take_rows
 from jaxens.core.groups import Row, RowFunction
+from jaxens.core.mesh import add_shards, from_first_shard
 from jaxens.core.pytree import PyTree, Struct, static
 from jaxens.core.sums import segment_totals, weighted
 from jaxens.trees import histogram, randomness
@@ -27,7 +28,7 @@ class OpenNodes(NamedTuple):
         node: The place in the node table.
         leaf: The leaf number that the node has for now, and hands to its left child.
         start: Where its slice of `order` starts.
-        size: Its number of rows; 0 for an unused entry.
+        size: Its number of rows on this device; 0 for an unused entry.
         depth: Its depth.
         seed: The bits of its random seed.
         n_draws: How many draws of features have found no split.
@@ -49,6 +50,10 @@ class OpenNodes(NamedTuple):
     @classmethod
     def unpack(cls, records: Array) -> "OpenNodes":
         return cls(*records.T)
+
+    @property
+    def size_on_all_shards(self) -> Array:
+        return add_shards(self.size)
 
     def only(self, wanted: Array) -> "OpenNodes":
         return self._replace(size=jnp.where(wanted, self.size, 0))
@@ -125,7 +130,8 @@ class Batch(Struct):
 
         if self.pairwise:
             return of_chunk(0)
-        return self.fold(lambda index, sums: sums + of_chunk(index), jnp.zeros_like(jax.eval_shape(of_chunk, 0)))
+        nothing = jnp.zeros_like(jax.eval_shape(of_chunk, 0))
+        return add_shards(self.fold(lambda index, sums: sums + of_chunk(index), nothing))
 
     def group_sum(self, fn: RowFunction, state: PyTree) -> Array:
         return self.total(lambda chunk: jax.vmap(fn)(take_rows(state, chunk.slot), self.rows(chunk)))
@@ -144,6 +150,7 @@ def search(batch: Batch, local: PyTree) -> Verdict:
     """Find each node's best split among its next draw of features. `local` is from `Problem.localize`."""
     problem, nodes = batch.problem, batch.nodes
     first = jax.vmap(problem.target)(local, take_rows(problem.rows, take(batch.order, nodes.start)))
+    first = from_first_shard(first, nodes.size > 0)
 
     def targets(chunk: Chunk) -> Array:
         return jax.vmap(problem.target)(take_rows(local, chunk.slot), batch.rows(chunk))
@@ -175,7 +182,8 @@ def search(batch: Batch, local: PyTree) -> Verdict:
             return histogram.accumulate(table, codes, chunk.slot, stats)
 
         empty = histogram.empty_table(problem.bins.width, problem.n_drawn, batch.n_slots, problem.padded_stats)
-        candidates = candidates_from_sums(histogram.prefix_sums(batch.fold(add_chunk, empty), problem.n_stats))
+        sums = histogram.prefix_sums(batch.fold(add_chunk, empty), problem.n_stats)
+        candidates = candidates_from_sums(add_shards(sums))
 
     draws = randomness.threshold_draws(_seeds(nodes), features.T) if problem.random_thresholds else None
     splits = best_splits(problem, candidates, scale, None, draws)
@@ -222,8 +230,9 @@ def partition(batch: Batch, splits: Splits, leaf_of_row: Array, first_child: Arr
     node, leaf = both(first_child, first_child + 1), both(nodes.leaf, new_leaf)
     children = fresh_nodes(node, leaf, both(new_start, new_start + n_left), both(n_left, n_right), depth, seeds)
     is_heavy = both(splits.left_weight, splits.right_weight) >= 2 * problem.min_leaf_weight * (1 - 1e-5)
-    is_shallow = depth < min(problem.max_depth or problem.n_rows, problem.n_rows)
-    return order, leaf_of_row, children.only(is_heavy & is_shallow & (children.size > 1))
+    most = problem.n_rows_on_all_shards
+    is_shallow = (depth < min(problem.max_depth or most, most)) & problem.is_within_limit(depth)
+    return order, leaf_of_row, children.only(is_heavy & is_shallow & (children.size_on_all_shards > 1))
 
 
 def fresh_nodes(node: Array, leaf: Array, start: Array, size: Array, depth: Array, seed: Array) -> OpenNodes:

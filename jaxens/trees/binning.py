@@ -15,9 +15,10 @@ from jaxens.core.arrays import (
     take_cells,
 )
 from jaxens.core.blocks import map_in_blocks
+from jaxens.core.mesh import on_shards
 from jaxens.core.pytree import Struct, is_traced, static
 from jaxens.core.sums import fixed_point_unit, total
-from jaxens.trees.edges import find_edges
+from jaxens.trees.edges import shared_edges
 
 MISSING = 0
 
@@ -90,9 +91,13 @@ def bin_features(X: Array, weights: Array, n_bins: int) -> Bins:
 def _bin_columns(X: Array, weights: Array, n_bins: int) -> tuple[Array, ...]:
     X, weights = lax.stop_gradient((X, weights))
     masses = jnp.ceil(weights / fixed_point_unit(total(weights))).astype(jnp.int32)
+    (codes, words), upper = on_shards(lambda rows: _bin_rows(*rows, n_bins), (X, masses))
+    return codes, upper, words.T, codes.max(), codes.min() == MISSING
 
+
+def _bin_rows(X: Array, masses: Array, n_bins: int) -> tuple[tuple[Array, Array], Array]:
     def bin_column(x: Array) -> tuple[Array, Array]:
-        edges = find_edges(x, masses, n_bins)
+        edges = shared_edges(x, masses, n_bins)
         codes = jnp.where(jnp.isnan(x), MISSING, 1 + count_below(edges, x))
         return codes.astype(np.min_scalar_type(n_bins)), jnp.pad(edges, 1, constant_values=jnp.inf)
 
@@ -100,4 +105,4 @@ def _bin_columns(X: Array, weights: Array, n_bins: int) -> tuple[Array, ...]:
     words = _packed(codes)
     # Transposing words is 3 times faster on CPU than transposing bytes.
     by_row = lax.bitcast_convert_type(words.T, codes.dtype).reshape(len(X), -1)[:, : len(codes)]
-    return by_row, upper, words, codes.max(), codes.min() == MISSING
+    return (by_row, words.T), upper

@@ -6,9 +6,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxens.core.arrays import count_below, from_ordinal, put, running_count, take, to_ordinal
+from jaxens.core.mesh import count_shards, join_shards
 from jaxens.core.sums import total
 
 _MOST_ROWS_SORTED = 2**17
+_SUMMARY_SIZE = 2048
 
 
 class _Runs(NamedTuple):
@@ -17,6 +19,16 @@ class _Runs(NamedTuple):
     lowest: Array
     highest: Array
     masses: Array
+
+
+def shared_edges(x: Array, masses: Array, n_bins: int) -> Array:
+    """`find_edges` for the rows of all devices, each of which sends a summary: its own much finer bins."""
+    if count_shards() == 1:
+        return find_edges(x, masses, n_bins)
+    size, masses = min(max(_SUMMARY_SIZE, 8 * n_bins), max(len(x), 2)), jnp.where(jnp.isnan(x), 0, masses)
+    cell = count_below(find_edges(x, masses, size), x)
+    highest = jnp.full(size, -jnp.inf, x.dtype).at[cell].max(jnp.where(masses > 0, x, -jnp.inf))
+    return find_edges(join_shards(highest), join_shards(jnp.zeros(size, masses.dtype).at[cell].add(masses)), n_bins)
 
 
 def find_edges(x: Array, masses: Array, n_bins: int) -> Array:

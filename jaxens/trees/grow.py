@@ -4,6 +4,7 @@ import jax
 from jax import Array, lax
 
 from jaxens.core.blocks import tuned_for_cpu
+from jaxens.core.mesh import laid_out, on_shards
 from jaxens.trees.levelwise import grow_levelwise
 from jaxens.trees.problem import Problem
 from jaxens.trees.queued import grow_from_queue
@@ -28,6 +29,13 @@ def suits_levelwise(problem: Problem) -> bool:
 @jax.jit
 def grow(problem: Problem) -> tuple[Nodes | ObliqueNodes, Array]:
     """The structure, which is a constant to autodiff, and the leaf of each row of positive weight."""
-    grower = grow_levelwise if suits_levelwise(problem) else grow_from_queue
+    choice, layout = grow_levelwise if suits_levelwise(problem) else grow_from_queue, laid_out.value
+
+    def grower(problem: Problem) -> tuple[Nodes | ObliqueNodes, Array]:
+        # A batching rule traces this again, perhaps after the fit has returned.
+        with laid_out(layout):
+            leaf, nodes = on_shards(lambda rows, rest: choice(rest.with_rows(rows))[::-1], *problem.parted())
+        return nodes, leaf
+
     # On CPU a loop over a mapped axis is several times faster than batched scatters and lock-step loops.
     return (jax.custom_batching.sequential_vmap(grower) if tuned_for_cpu() else grower)(lax.stop_gradient(problem))

@@ -17,6 +17,7 @@ from jax import Array, lax
 from jaxens.core.arrays import next_power_of_two, put, take, take_rows
 from jaxens.core.blocks import tuned_for_cpu
 from jaxens.core.groups import sum_over_segments
+from jaxens.core.mesh import add_shards, from_first_shard
 from jaxens.core.pytree import PyTree
 from jaxens.core.sums import segment_totals, total, weighted
 from jaxens.trees import histogram, oblivious, randomness
@@ -94,7 +95,8 @@ def _split_level(problem: Problem, counter: Callable[[Array, _Level], _Counter],
     width, n_features = len(state.is_open), problem.bins.n_features
     block, n_parents = _block_size(problem), _n_parents(level)
     count, scale, is_mixed = counter(level, state)
-    may_split, n_blocks = state.is_open & is_mixed, (n_parents + block - 1) // block
+    may_split = state.is_open & is_mixed & problem.is_within_limit(level)
+    n_blocks = (n_parents + block - 1) // block * problem.is_within_limit(level)
     is_last = (level + 1 == problem.max_depth) & (not problem.is_oblivious)
 
     def nodes_of(parents: Array) -> tuple[Array, Array]:
@@ -120,7 +122,7 @@ def _split_level(problem: Problem, counter: Callable[[Array, _Level], _Counter],
         splits = jax.vmap(partial(_search, problem))(left, scale_of(nodes), take(state.seeds, nodes))
         return sums, put(found, nodes, _records(problem, splits, take(may_split, nodes)), exists)
 
-    nothing = oblivious.no_gains(problem) if problem.is_oblivious else jnp.zeros((width, 5), jnp.int32)
+    nothing = oblivious.no_gains(problem) if problem.is_oblivious else jnp.tile(_whole(problem), (width, 1))
     sums, records = lax.fori_loop(jnp.int32(0), n_blocks, search_block, (state.sums, nothing))
     if problem.is_oblivious:
         node = jnp.arange(width, dtype=jnp.int32)
@@ -155,6 +157,11 @@ def _records(problem: Problem, splits: Splits, may_split: Array) -> Array:
     return jnp.stack(fields, -1).astype(jnp.int32)
 
 
+def _whole(problem: Problem) -> Array:
+    """The record of a node that does not split."""
+    return jnp.array([0, problem.bins.width - 1, 0, 0, 1], jnp.int32)
+
+
 def _descend(problem: Problem, state: _Level, level: Array, records: Array) -> _Level:
     """Send every row to a child. The rows of a node that does not split all go left."""
     feature, cut, missing_right, accepted, right_is_lighter = records.T
@@ -183,14 +190,14 @@ def _subtractor(problem: Problem) -> Callable[[Array, _Level], _Counter]:
     """Under one scale for all nodes, count the rows of each lighter child, and get its sibling by subtraction."""
     targets = jax.vmap(partial(problem.target, None))(problem.rows)
     sizes = magnitudes_of(problem.curvature, targets)
-    scale = Scale.of(jnp.stack([total(weighted(size, problem.weights)) for size in sizes]))
+    scale = Scale.of(add_shards(jnp.stack([total(weighted(size, problem.weights)) for size in sizes])))
     stats = problem.quantize(problem.weights, problem.curvature, targets, scale)
 
     def count(level: Array, state: _Level, index: Array, sums: Array) -> Array:
         node, block, n_parents = state.node_of_row, _block_size(problem), _n_parents(level)
         counted = (node >> (block.bit_length() - 1) == index) & (node < n_parents) & (problem.weights > 0)
         table = histogram.of_counted_rows(problem.bins, node, stats, counted, jnp.minimum(n_parents, block), block)
-        light = histogram.prefix_sums(table, problem.n_stats).reshape(sums.shape[2:])
+        light = add_shards(histogram.prefix_sums(table, problem.n_stats)).reshape(sums.shape[2:])
         return jnp.stack([light, _parent_sums(sums, index, level, block) - light])
 
     return lambda level, state: _Counter(partial(count, level, state), scale, True)
@@ -211,12 +218,14 @@ def _parent_sums(sums: Array, index: Array, level: Array, block: int) -> Array:
 def _count_afresh(problem: Problem, level: Array, state: _Level) -> _Counter:
     """Count every node's rows under its own origin and scale."""
     node, width, n_parents = state.node_of_row, len(state.is_open), _n_parents(level)
-    local = problem.localize(sum_over_segments(problem.rows, problem.weights, node, width))
+    own_sum = sum_over_segments(problem.rows, problem.weights, node, width)
+    local = problem.localize(lambda fn, state: add_shards(own_sum(fn, state)))
     targets, has_weight = jax.vmap(problem.target)(take_rows(local, node), problem.rows), problem.weights > 0
-    row, last = jnp.arange(len(node), dtype=jnp.int32), len(node) - 1
-    first = take(take(targets, jnp.full(width, last, jnp.int32).at[node].min(jnp.where(has_weight, row, last))), node)
+    row, none = jnp.arange(len(node), dtype=jnp.int32), len(node)
+    first_row = jnp.full(width, none, jnp.int32).at[node].min(jnp.where(has_weight, row, none))
+    first = take(from_first_shard(take(targets, jnp.minimum(first_row, none - 1)), first_row < none), node)
     sizes = problem.survey(None, targets, first)
-    scale, is_mixed = Scale.and_mixedness(segment_totals(weighted(sizes, problem.weights), node, width))
+    scale, is_mixed = Scale.and_mixedness(add_shards(segment_totals(weighted(sizes, problem.weights), node, width)))
     stats = problem.quantize(problem.weights, None, problem.centred(targets, first), take_rows(scale, node))
 
     def count(index: Array, sums: Array) -> Array:
@@ -224,7 +233,7 @@ def _count_afresh(problem: Problem, level: Array, state: _Level) -> _Counter:
         counted, n_used = has_weight & (parent // block == index), 2 * jnp.minimum(n_parents, block)
         slot = 2 * parent + (node >= n_parents)
         table = histogram.of_counted_rows(problem.bins, slot, stats, counted, n_used, 2 * block)
-        both = histogram.prefix_sums(table, problem.n_stats)
+        both = add_shards(histogram.prefix_sums(table, problem.n_stats))
         return jnp.stack([both[..., side::2].reshape(sums.shape[2:]) for side in (0, 1)])
 
     return _Counter(count, scale, is_mixed)

@@ -11,6 +11,7 @@ from jaxens.core.blocks import tuned_for_cpu
 from jaxens.core.derivatives import gradient
 from jaxens.core.groups import GroupSum, Row, group_means
 from jaxens.core.loss import Loss, best_constants
+from jaxens.core.mesh import count_shards
 from jaxens.core.pytree import PyTree, Struct, static
 from jaxens.core.sums import fixed_point_unit
 from jaxens.trees.binning import Bins
@@ -72,15 +73,35 @@ class Problem(Struct):
     random_thresholds: bool = static(default=False)
     is_oblivious: bool = static(default=False)
     oblique: Oblique | None = None
+    depth_limit: Array | None = None
 
     @property
     def n_rows(self) -> int:
         return len(self.weights)
 
     @property
+    def n_rows_on_all_shards(self) -> int:
+        return self.n_rows * count_shards()
+
+    @property
     def leaf_capacity(self) -> int:
-        by_depth = self.n_rows if self.max_depth is None else 2 ** min(self.max_depth, 31)
-        return min(self.n_rows, by_depth, self.max_leaves or self.n_rows)
+        most = self.n_rows_on_all_shards
+        return min(most, most if self.max_depth is None else 2 ** min(self.max_depth, 31), self.max_leaves or most)
+
+    def parted(self) -> tuple[PyTree, "Problem"]:
+        """The arrays whose first axis is the rows, and the problem without them."""
+        rows = self.bins.codes, self.bins.words.T, self.rows, self.weights, self.curvature
+        bins = self.bins.replace(codes=None, words=None)
+        return rows, self.replace(bins=bins, rows=None, weights=None, curvature=None)
+
+    def with_rows(self, parted: PyTree) -> "Problem":
+        codes, words, rows, weights, curvature = parted
+        bins = self.bins.replace(codes=codes, words=words.T)
+        return self.replace(bins=bins, rows=rows, weights=weights, curvature=curvature)
+
+    def is_within_limit(self, depth: Array) -> Array | bool:
+        """Whether `depth_limit` lets a node at this depth split."""
+        return True if self.depth_limit is None else depth + 1 <= self.depth_limit
 
     @property
     def draws_features(self) -> bool:

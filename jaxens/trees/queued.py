@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jaxens.core.arrays import next_power_of_two, put, running_total, take_rows, true_positions
 from jaxens.core.blocks import tuned_for_cpu
+from jaxens.core.mesh import count_shards
 from jaxens.core.pytree import PyTree
 from jaxens.trees.batch import Batch, OpenNodes, Verdict, fresh_nodes, partition, search
 from jaxens.trees.oblique import Projected, project
@@ -53,7 +54,7 @@ class _Stack(NamedTuple):
     height: Array
 
     def push(self, nodes: OpenNodes) -> "_Stack":
-        wanted = nodes.size > 0
+        wanted = nodes.size_on_all_shards > 0
         rank = running_total(wanted)
         return _Stack(put(self.records, self.height + rank - 1, nodes.packed(), wanted), self.height + rank[-1])
 
@@ -70,7 +71,9 @@ def grow_from_queue(problem: Problem) -> tuple[Nodes | ObliqueNodes, Array]:
     projected = None if problem.oblique is None else Projected.empty(problem, len(table))
     growth = _Growth(order, jnp.zeros(problem.n_rows, jnp.int32), table, jnp.int32(1), projected)
     zero, seed = jnp.zeros(1, jnp.int32), lax.bitcast_convert_type(problem.seed, jnp.int32)
-    root = fresh_nodes(zero, zero, zero, n_counted[None], zero, seed[None])
+    root = fresh_nodes(zero, zero, zero, n_counted[None], zero, seed[None]).only(
+        zero + problem.is_within_limit(zero) > 0
+    )
     must_choose = problem.leaf_capacity < problem.replace(max_leaves=None).leaf_capacity
     growth = (_grow_best_first if must_choose else _grow_fully)(problem, growth, root)
     feature, cut, missing_right, left = growth.table.T
@@ -92,7 +95,9 @@ def _batch_shape(problem: Problem, pairwise: bool) -> tuple[int, int]:
 def _grow_fully(problem: Problem, growth: _Growth, root: OpenNodes) -> _Growth:
     """Split every node that can be split: all the large ones, and then the small ones."""
     has_tiers = problem.bins.width > _FEW_ROWS and problem.leaf_capacity * _FEW_ROWS > problem.n_rows > 256
-    room = min(problem.leaf_capacity, problem.n_rows // 2) + _batch_shape(problem, True)[0]
+    # Pairs of rows cannot be compared across devices.
+    has_tiers &= count_shards() == 1
+    room = min(problem.leaf_capacity, problem.n_rows_on_all_shards // 2) + _batch_shape(problem, True)[0]
     empty = _Stack(jnp.zeros((room, len(root)), jnp.int32), jnp.int32(0))
     large = _Stack(empty.records.at[:1].set(root.packed()), jnp.int32(1))
     growth, small = _drain(problem, growth, large, empty if has_tiers else None, pairwise=False)
@@ -119,7 +124,8 @@ def _drain(
         # Popping before the push would make XLA copy the whole stack at every step.
         return growth, small, *stack.push(waiting).pop(n_nodes)
 
-    return lax.while_loop(lambda state: state[3].size.any(), split_batch, (growth, small, *stack.pop(n_nodes)))[:2]
+    first = growth, small, *stack.pop(n_nodes)
+    return lax.while_loop(lambda state: state[3].size_on_all_shards.any(), split_batch, first)[:2]
 
 
 class _Frontier(NamedTuple):
@@ -163,7 +169,8 @@ def _grow_best_first(problem: Problem, growth: _Growth, root: OpenNodes) -> _Gro
 
     def has_work(state: tuple[_Growth, _Frontier, OpenNodes]) -> Array:
         growth, frontier, newest = state
-        return (growth.n_nodes < 2 * capacity - 1) & ((newest.size > 0).any() | (frontier.row_maxima > -jnp.inf).any())
+        has_leaves = newest.size_on_all_shards.any() | (frontier.row_maxima > -jnp.inf).any()
+        return (growth.n_nodes < 2 * capacity - 1) & has_leaves
 
     width, integers, floats = math.isqrt(capacity - 1) + 1, jnp.zeros(capacity, jnp.int32), jnp.zeros(capacity)
     frontier = _Frontier(
@@ -189,7 +196,7 @@ def _search(growth: _Growth, batch: Batch) -> tuple[_Growth, Verdict]:
 
 def _divide(growth: _Growth, batch: Batch, splits: Splits) -> tuple[_Growth, OpenNodes]:
     """Split the nodes of the batch that have rows, and record them and their children."""
-    divides = batch.nodes.size > 0
+    divides = batch.nodes.size_on_all_shards > 0
     rank = running_total(divides)
     first_child = growth.n_nodes + 2 * (rank - 1)
     order, leaf_of_row, children = partition(batch, splits, growth.leaf_of_row, first_child)

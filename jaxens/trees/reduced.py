@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jaxens.core.arrays import divide, matmul, running_count, take, take_rows, true_positions
 from jaxens.core.groups import Row
+from jaxens.core.mesh import layout_of
 from jaxens.core.sums import total, weighted
 from jaxens.losses import squared_error
 from jaxens.trees import randomness
@@ -33,6 +34,10 @@ def sampled(problem: Problem, fraction: float) -> Problem:
     curvature = jnp.ones_like(weights) if problem.curvature is None else problem.curvature
     chance = lax.stop_gradient(inclusion_chances(weights * curvature, targets, fraction))
     is_drawn = randomness.uniform(problem.seed, running_count(weights > 0)) < chance
+    if layout_of("rows") is not None:
+        # Gathering would move rows between devices. The CPU's histograms skip rows of weight 0 anyway.
+        masked = {"weights": jnp.where(is_drawn, weights, 0), "curvature": divide(curvature, chance)}
+        return _with_targets(problem, targets).replace(**masked)
     expected = fraction * problem.n_rows
     room = min(math.ceil(expected + 6 * math.sqrt(expected) + 8), problem.n_rows)
     rows, count = true_positions(is_drawn, room)

@@ -66,10 +66,13 @@ class FittedTree(Trimmable):
     def n_leaves(self) -> Array:
         return (self.leaf_weights > 0).sum(-1)
 
+    def generalized(self) -> Self:
+        return self if self.nodes.heap_depth is None else self.replace(nodes=self.nodes.replace(heap_depth=None))
+
     def trimmed(self) -> Self:
         if self.nodes.heap_depth is not None:
             return self
-        n_leaves = next_power_of_two((int(self.nodes.left.max()) + 3) // 2)
+        n_leaves = next_power_of_two(max((int(self.nodes.left.max()) + 3) // 2, 1 - int(self.nodes.left.min())))
         stack = (slice(None),) * (self.leaf_weights.ndim - 1)
         nodes, leaves = (*stack, slice(2 * n_leaves - 1)), (*stack, slice(n_leaves))
         return self.replace(

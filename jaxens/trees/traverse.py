@@ -6,13 +6,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxens.core.arrays import take, take_cells
+from jaxens.core.mesh import by_row
 from jaxens.trees.binning import MISSING, Bins
 from jaxens.trees.table import Nodes, ObliqueNodes
 
 
 def find_leaves(nodes: Nodes, X: Array) -> Array:
     """Each row's leaf number, by walking down from the root."""
-    nodes, X = lax.stop_gradient((nodes, X))
+    return by_row(_find_leaves, *lax.stop_gradient((X, nodes)))
+
+
+def _find_leaves(nodes: Nodes, X: Array) -> Array:
     row = jnp.arange(len(X), dtype=jnp.int32)
 
     def goes_right(node: Array) -> Array:
@@ -24,6 +28,11 @@ def find_leaves(nodes: Nodes, X: Array) -> Array:
 
 def find_binned_leaves(nodes: Nodes, bins: Bins) -> Array:
     """The same for the rows that were binned, whose codes are a quarter as much to read."""
+    return by_row(_find_binned_leaves, (bins.codes, bins.words.T), nodes, bins.upper)
+
+
+def _find_binned_leaves(nodes: Nodes, upper: Array, rows: tuple[Array, Array]) -> Array:
+    bins = Bins(rows[0], upper, rows[1].T)
     cut = 1 + jnp.sum(take(bins.upper, nodes.feature)[:, 1:] < nodes.threshold[:, None], 1, dtype=jnp.int32)
     rules = cut << 1 | nodes.missing_right
 

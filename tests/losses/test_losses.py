@@ -37,6 +37,12 @@ CASES = [
     (losses.gamma(), COUNTS + 0.5, half_deviance(2)),
     (losses.tweedie(1.3), COUNTS, half_deviance(1.3)),
     (losses.normal(), REAL, mean_of(lambda s, y: -stats.norm.logpdf(y, s[:, 0], np.exp(s[:, 1])))),
+    (losses.student_t(4), REAL, mean_of(lambda s, y: -stats.t.logpdf(y, 4, s[:, 0], np.exp(s[:, 1])))),
+    (
+        losses.negative_binomial(),
+        COUNTS**2,
+        mean_of(lambda s, y: -stats.nbinom.logpmf(y, np.exp(-s[:, 1]), special.expit(-s.sum(1)))),
+    ),
 ]
 every_loss = pytest.mark.parametrize(("loss", "y", "truth"), CASES, ids=[str(case[0]) for case in CASES])
 

@@ -1,0 +1,180 @@
+"""Prediction intervals whose coverage needs only that new rows are like the old."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxens.api.model import Model, checked_model, deliver, inputs_for, predictions_of, unwrap
+from jaxens.api.placement import map_rows, needs_mapping
+from jaxens.api.uncertainty import at_target_origin, has_quantiles
+from jaxens.core import settings
+from jaxens.core.arrays import divide, matmul
+from jaxens.core.blocks import map_row_blocks
+from jaxens.core.columns import ArrayLike, Validity
+from jaxens.core.data import Data
+from jaxens.core.loss import ClassificationLoss
+from jaxens.core.order import least_float
+from jaxens.core.pytree import Struct, is_traced
+from jaxens.core.settings import Number
+from jaxens.ensembles.replicate import Replicate
+
+_NEEDS_BAGGING = "jackknife_plus needs a bagged model, such as a random_forest"
+
+
+class Intervals(Struct):
+    """A pytree. Calling it on `X` gives the lower and upper ends, shape (n, 2)."""
+
+    model: Model
+    coverage: Array
+
+    def __call__(self, X: ArrayLike, *, offset: ArrayLike | None = None) -> Any:
+        return map_rows(_intervals, self, X, offset) if needs_mapping(X) else _intervals(self, X, offset)
+
+    def _ends(self, X: Array, offset: Array | None) -> Array:
+        raise NotImplementedError
+
+
+def _intervals(intervals: Intervals, X: ArrayLike, offset: ArrayLike | None) -> Any:
+    model = intervals.model
+    features, offset, valid = inputs_for(model, X, offset)
+    ends = intervals._ends(features, offset) if len(features) else jnp.zeros((0, 2))
+    return at_target_origin(model, deliver(model, X, ends, valid, shift=False))
+
+
+class SplitIntervals(Intervals):
+    margin: Array
+
+    @jax.jit
+    def _ends(self, X: Array, offset: Array | None) -> Array:
+        low, high, unit = _band(self.model, X, offset, self.coverage)
+        # A negative margin may close a narrow band, but must not turn it inside out.
+        reach = jnp.maximum(self.margin * unit, (low - high) / 2)
+        return jnp.stack([low - reach, high + reach], 1)
+
+
+class JackknifeIntervals(Intervals):
+    """By training row: each member's share of its out-of-bag prediction, that prediction's miss, and its weight."""
+
+    shares: Array
+    misses: Array
+    weights: Array
+
+    @jax.jit
+    def _ends(self, X: Array, offset: Array | None) -> Array:
+        def of_block(rows: tuple[Array, Array | None]) -> Array:
+            without_each = matmul(_member_means(self.model, *rows).T, self.shares)
+            reaches = jnp.stack([self.misses[None] - without_each, self.misses[None] + without_each], 1)
+            return _conformal_quantile(reaches, self.weights, self.coverage) * jnp.array([[-1, 1]])
+
+        return map_row_blocks(of_block, (X, offset), 8 * len(self.weights))
+
+
+def split_conformal(
+    model: Model,
+    X: ArrayLike,
+    y: ArrayLike,
+    weights: ArrayLike | None = None,
+    *,
+    offset: ArrayLike | None = None,
+    coverage: Number = 0.9,
+) -> Intervals:
+    """Calibrate intervals on rows that the model was not fitted to. Call the result on new rows.
+
+    The width follows the predicted standard deviation if the loss gives one, the outer levels of a `quantile` loss, or
+    a `quantile_forest`'s quantiles. Otherwise it is the same for all rows. Weights count as rows.
+
+    Example:
+        >>> X = np.zeros((19, 1))
+        >>> model = je.fit(jax.random.key(0), je.constant(), X, np.zeros(19))
+        >>> je.split_conformal(model, X, np.arange(1.0, 20), coverage=0.9)(X[:1]).tolist()
+        [[-18.0, 18.0]]
+    """
+    model, data, coverage = _checked(model, X, y, weights, offset, coverage)
+    _require_enough(data.weights, coverage, "rows")
+    return SplitIntervals(model, coverage, _margin(model, data, coverage))
+
+
+def jackknife_plus(
+    model: Model,
+    X: ArrayLike,
+    y: ArrayLike,
+    weights: ArrayLike | None = None,
+    *,
+    offset: ArrayLike | None = None,
+    coverage: Number = 0.9,
+) -> Intervals:
+    """Intervals from a bagged model's own training rows, in their order (Kim, Xu and Barber 2020).
+
+    No rows are held out. Coverage is usually as asked, but only `2 * coverage - 1` is guaranteed. Each new row is
+    compared with every training row.
+    """
+    model, data, coverage = _checked(model, X, y, weights, offset, coverage)
+    shares, misses, has_votes = _leave_each_out(model, data)
+    _require_enough(data.weights * has_votes, coverage, "out-of-bag rows")
+    return JackknifeIntervals(model, coverage, shares, misses, data.weights * has_votes)
+
+
+def _checked(model: Model, X: Any, y: Any, weights: Any, offset: Any, coverage: Number) -> tuple[Model, Data, Array]:
+    valid: Validity
+    data, valid = checked_model(model)._schema.data(model.loss, X, y, weights, offset)
+    if isinstance(model.loss, ClassificationLoss) or model.loss.couples_rows or getattr(data.y, "ndim", None) != 1:
+        raise TypeError(f"intervals need a model of one number a row, but this one was fitted under {model.loss}")
+    return model.replace(valid=model.valid & valid), data, settings.proper_fraction("coverage", coverage)
+
+
+def _require_enough(weights: Array, coverage: Array, what: str) -> None:
+    if not is_traced((weights, coverage)):
+        found, needed = np.asarray(weights).sum(), float(coverage / (1 - coverage))
+        if found < needed * (1 - 1e-4):
+            raise ValueError(f"a coverage of {coverage:g} needs {needed:.3g} {what}, but there are {found:.3g}")
+
+
+def _band(model: Model, X: Array, offset: Array | None, coverage: Array) -> tuple[Array, Array, Array]:
+    """The model's own lower and upper ends, and the unit in which a miss is measured."""
+    if has_quantiles(model) and offset is None:
+        forest, params, X = model.learner.unwrap(model.params, X)
+        levels = jnp.stack([1 - coverage, 1 + coverage]) / 2
+        low, high = forest.learner.learner.quantiles(params.members, params.member_weights, X, levels).T
+        return low, high, jnp.ones_like(low)
+    return model.loss.band(predictions_of(model.learner, model.params, model.loss, X, offset))
+
+
+@jax.jit
+def _margin(model: Model, data: Data, coverage: Array) -> Array:
+    low, high, unit = _band(model, data.X, data.offset, coverage)
+    return _conformal_quantile(jnp.maximum(low - data.y, data.y - high) / unit, data.weights, coverage)
+
+
+def _member_means(model: Model, X: Array, offset: Array | None) -> Array:
+    learner, params, X = unwrap(model, X, Replicate, _NEEDS_BAGGING)
+
+    def centre(predictions: Array) -> Array:
+        low, high, _ = model.loss.band(model.loss.with_offset(predictions, offset))
+        return (low + high) / 2
+
+    return jnp.where(params.member_weights[:, None] > 0, jax.vmap(centre)(learner.predict_members(params, X)), 0)
+
+
+@jax.jit
+def _leave_each_out(model: Model, data: Data) -> tuple[Array, Array, Array]:
+    params = unwrap(model, data.X, Replicate, _NEEDS_BAGGING)[1]
+    params.check_training_rows(data.X)
+    votes = params.out_of_bag_weights(jnp.arange(len(data.X)))
+    shares = divide(votes, votes.sum(0, keepdims=True))
+    misses = jnp.abs(data.y - jnp.sum(shares * _member_means(model, data.X, data.offset), 0))
+    return shares, misses, votes.any(0)
+
+
+def _conformal_quantile(values: Array, weights: Array, coverage: Array) -> Array:
+    """Along the last axis, the quantile that also counts one more row, at infinity."""
+    wanted = coverage * (weights.sum() + 1) * (1 - 1e-6)
+    values, weights = jax.lax.stop_gradient((values, jnp.expand_dims(weights, range(values.ndim - 1))))
+
+    def is_reached(limit: Array) -> Array:
+        return jnp.where(values <= limit[..., None], weights, 0).sum(-1) >= wanted
+
+    found = least_float(is_reached, *(jnp.full(values.shape[:-1], end, values.dtype) for end in (-jnp.inf, jnp.inf)))
+    return jnp.where((jnp.isnan(values) & (weights > 0)).any(-1), jnp.nan, found)

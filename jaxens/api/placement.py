@@ -1,0 +1,108 @@
+"""Where users' arrays are: on the host, on a mesh, or with a number of rows that only export will know."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from jaxens.core.arrays import take_rows
+from jaxens.core.blocks import tuned_for_cpu
+from jaxens.core.mesh import Layout, by_row, laid_out
+from jaxens.core.pytree import PyTree, is_traced
+
+MEMBERS_AXIS = "members"
+
+
+def find_layout(X: Any, mesh: Mesh | None = None) -> Layout | None:
+    """From the mesh that the user named or, failing that, from how `X` is sharded."""
+    if mesh is not None:
+        if not isinstance(mesh, Mesh):
+            raise TypeError(f"mesh must be a jax.sharding.Mesh, such as jax.make_mesh((4,), ('rows',)), got {mesh!r}")
+        if MEMBERS_AXIS in mesh.axis_names and len(mesh.axis_names) > 1:
+            raise ValueError(f"a mesh divides either the members or the rows, but has the axes {mesh.axis_names}")
+        return Layout(_as_auto(mesh), mesh.axis_names, "members" if MEMBERS_AXIS in mesh.axis_names else "rows")
+    sharding = _sharding_of(X)
+    if sharding is None or not len(sharding.spec) or not (axes := sharding.spec[0]):
+        return None
+    return Layout(_as_auto(sharding.mesh), axes if isinstance(axes, tuple) else (axes,), "rows")
+
+
+def run_on(layout: Layout | None, fn: Callable[..., PyTree], *arguments: PyTree, by_rows: bool = False) -> PyTree:
+    """`fn(*arguments)` under a layout, with Explicit axes made Auto. The result is whole, unless it is `by_rows`."""
+    if layout is None:
+        return fn(*arguments)
+    leaves, structure = jax.tree.flatten(arguments)
+    explicit = {index: leaf for index, leaf in enumerate(leaves) if _is_explicit(leaf)}
+
+    def run(replaced: dict[int, Array]) -> PyTree:
+        with laid_out(layout):
+            return fn(*structure.unflatten([replaced.get(index, leaf) for index, leaf in enumerate(leaves)]))
+
+    if _is_staged() or is_traced(explicit):
+        meshes = [jax.typeof(leaf).sharding.mesh for leaf in explicit.values()] + [jax.sharding.get_abstract_mesh()]
+        if not meshes[0].explicit_axes:
+            return run({})
+        with jax.sharding.use_abstract_mesh(meshes[0]):
+            out = PartitionSpec(layout.axes) if by_rows else PartitionSpec()
+            return jax.sharding.auto_axes(run, out_sharding=out)(explicit)
+    with nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(layout.mesh):
+        result = run({i: jax.device_put(leaf, _auto_sharding(leaf.sharding)) for i, leaf in explicit.items()})
+    if by_rows and explicit:
+        return jax.device_put(
+            result, NamedSharding(next(iter(explicit.values())).sharding.mesh, PartitionSpec(layout.axes))
+        )
+    return result
+
+
+def needs_mapping(X: Any) -> bool:
+    """Whether a question about rows must go through `map_rows`."""
+    return _has_symbolic_rows(X) or find_layout(X) is not None
+
+
+def map_rows(ask: Callable[..., PyTree], subject: PyTree, *rows: PyTree) -> PyTree:
+    """`ask(subject, *rows)` on each device's rows, or on blocks of a fixed size. `ask` should be a stable function."""
+    if not _has_symbolic_rows(rows[0]):
+        return run_on(find_layout(rows[0]), lambda *each: _ask_shards(ask, *each), subject, rows, by_rows=True)
+    n_rows, size = rows[0].shape[0], 256 if tuned_for_cpu() else 2**12
+    n_blocks = (n_rows + size - 1) // size
+    index = jnp.minimum(jnp.arange(n_blocks)[:, None] * size + jnp.arange(size)[None], n_rows - 1)
+    answers, row = lax.map(lambda block: ask(subject, *take_rows(rows, block)), index), jnp.arange(n_rows)
+    return jax.tree.map(lambda leaf: leaf[row // size, row % size], answers)
+
+
+@jax.jit(static_argnames="ask")
+def _ask_shards(ask: Callable[..., PyTree], subject: PyTree, rows: PyTree) -> PyTree:
+    return by_row(lambda subject, own: ask(subject, *own), rows, subject)
+
+
+def _has_symbolic_rows(X: Any) -> bool:
+    return isinstance(X, jax.core.Tracer) and X.ndim > 0 and jax.export.is_symbolic_dim(X.shape[0])
+
+
+def _is_staged() -> bool:
+    """Whether this runs inside `jit`, where even a constant is a tracer."""
+    return is_traced(jnp.zeros(()))
+
+
+def _sharding_of(value: Any) -> NamedSharding | None:
+    """Under a trace, only Explicit axes show."""
+    if not isinstance(value, jax.Array):
+        return None
+    sharding = jax.typeof(value).sharding if isinstance(value, jax.core.Tracer) else value.sharding
+    return sharding if isinstance(sharding, NamedSharding) and not sharding.mesh.empty else None
+
+
+def _is_explicit(value: Any) -> bool:
+    return (sharding := _sharding_of(value)) is not None and AxisType.Explicit in sharding.mesh.axis_types
+
+
+def _as_auto(mesh: Any) -> Any:
+    return mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))
+
+
+def _auto_sharding(sharding: NamedSharding) -> NamedSharding:
+    return NamedSharding(_as_auto(sharding.mesh), sharding.spec)

@@ -1,0 +1,98 @@
+"""How sure a model is: the spread of its members, and the quantiles of its leaves."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxens.api.model import Model, deliver, inputs_for, unwrap
+from jaxens.api.placement import map_rows, needs_mapping
+from jaxens.core import settings
+from jaxens.core.blocks import map_row_blocks
+from jaxens.core.columns import ArrayLike
+from jaxens.core.settings import Number
+from jaxens.core.sums import weighted_mean
+from jaxens.ensembles.replicate import FittedMembers, Replicate
+from jaxens.learners.leaf_targets import LeafTargets
+
+
+class Uncertainty(NamedTuple):
+    """The members' mean; the noise that they agree on; and their disagreement. The last two add up to the total."""
+
+    mean: Any
+    aleatoric: Any
+    epistemic: Any
+
+
+def uncertainty(model: Model, X: ArrayLike, *, offset: ArrayLike | None = None) -> Uncertainty:
+    """For a bagged or deep ensemble, the mean and the two parts of the uncertainty about it.
+
+    For class probabilities the parts are entropies in nats: the members' mean entropy, and the rest of the mean's.
+    Otherwise they are variances: the members' mean variance, and the variance of their means. `aleatoric` is NaN under
+    a loss that predicts no variance, such as squared error: fit under `normal()` to get one.
+
+    Example:
+        >>> X, y = np.zeros((400, 1)), np.tile([-2.0, 2.0], 200)
+        >>> model = je.fit(jax.random.key(0), je.bagging(je.constant()), X, y, loss=je.losses.normal())
+        >>> [round(abs(float(part[0])), 1) for part in je.uncertainty(model, X[:1])]
+        [0.0, 4.0, 0.0]
+    """
+    return map_rows(_uncertainty, model, X, offset) if needs_mapping(X) else _uncertainty(model, X, offset)
+
+
+def _uncertainty(model: Model, X: ArrayLike, offset: ArrayLike | None) -> Uncertainty:
+    features, offset, valid = inputs_for(model, X, offset)
+    need = "uncertainty needs members that differ by chance, as in bagging, a forest or deep_ensemble"
+    centre, *parts = _decompose(*unwrap(model, features, Replicate, need), offset)
+    mean = deliver(model, X, centre, valid)
+    spreads = (deliver(model, X, part, valid, shift=False) for part in parts)
+    return Uncertainty(mean[:, 0] if model.loss.predicts_spread else mean, *spreads)
+
+
+@jax.jit
+def _decompose(learner: Replicate, params: FittedMembers, X: Array, offset: Array | None) -> tuple[Array, ...]:
+    loss, weights = params.loss, params.member_weights
+
+    def of_block(rows: tuple[Array, Array | None]) -> tuple[Array, ...]:
+        members = jax.vmap(loss.with_offset, (0, None))(learner.predict_members(params, rows[0]), rows[1])
+        return weighted_mean(members, weights), *loss.uncertainty(members, weights)
+
+    return map_row_blocks(of_block, (X, offset), len(weights) * loss.n_scores)
+
+
+def predict_quantiles(model: Model, X: ArrayLike, levels: Number | Sequence[float]) -> Any:
+    """A `quantile_forest`'s quantiles at any levels from 0 to 1: shape (n,) for one level, and otherwise (n, Q)."""
+    checked = settings.number("levels", levels, "from 0 to 1", lambda x: (x >= 0) & (x <= 1), max_ndim=1)
+    return map_rows(_quantiles, (model, checked), X) if needs_mapping(X) else _quantiles((model, checked), X)
+
+
+def has_quantiles(model: Model) -> bool:
+    learner = model.learner.unwrap(model.params, _no_rows(model))[0]
+    return isinstance(learner, Replicate) and isinstance(getattr(learner.learner, "learner", None), LeafTargets)
+
+
+def _no_rows(model: Model) -> Array:
+    return jnp.zeros((0, *model._schema.feature_shift.high.shape))
+
+
+def _quantiles(question: tuple[Model, Array], X: ArrayLike) -> Any:
+    (model, levels), need = question, "predict_quantiles needs a quantile_forest"
+    forest, params, features = unwrap(model, inputs_for(model, X)[0], Replicate, need)
+    if not has_quantiles(model):
+        raise TypeError(f"{need}, but the model is of {model.learner}")
+    found = forest.learner.learner.quantiles(params.members, params.member_weights, features, levels.reshape(-1))
+    found = deliver(model, X, found.reshape(len(features), *np.shape(levels)), shift=False)
+    return at_target_origin(model, found)
+
+
+def at_target_origin(model: Model, values: Any) -> Any:
+    """Values in the units of a one-column `y`, moved back by any shift that the fit made."""
+    shift = model._schema.target_shift
+    if shift is None:
+        return values
+    if isinstance(values, np.ndarray):
+        return values + shift.origin if shift.origin.any() else values
+    return values + shift.low + shift.high

@@ -1,0 +1,131 @@
+"""Spreading a fit's rows, or its members, over a mesh of devices.
+
+XLA partitions the program, so code that knows nothing of meshes stays correct. Where it would gather `X`, a function
+runs `on_shards` and combines its sums by hand.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+from jaxens.core.arrays import per_row, take, take_rows
+from jaxens.core.pytree import PyTree
+
+
+class Layout(NamedTuple):
+    """What the `axes` of an Auto mesh divide. Inside `on_shards` that is `"shard"`: arrays hold one device's rows."""
+
+    mesh: Mesh | AbstractMesh
+    axes: tuple[str, ...]
+    divides: Literal["rows", "members", "shard"]
+
+    @property
+    def n_shards(self) -> int:
+        return math.prod(self.mesh.shape[axis] for axis in self.axes)
+
+    def place(self, array: Any, *, whole: bool = False) -> Array:
+        """Divided along its first axis, or `whole` on every device."""
+        sharding = NamedSharding(self.mesh, PartitionSpec() if whole else PartitionSpec(self.axes))
+        is_concrete = isinstance(self.mesh, Mesh) and not isinstance(array, jax.core.Tracer)
+        return jax.device_put(array, sharding) if is_concrete else lax.with_sharding_constraint(array, sharding)
+
+
+# Part of the key of every `jit` cache, so a function that was traced for one layout is never reused for another.
+laid_out = jax.make_user_context(None)
+
+
+def layout_of(what: str) -> Layout | None:
+    """The current layout, if it divides that."""
+    layout: Layout | None = laid_out.value
+    return layout if layout is not None and layout.divides == what else None
+
+
+def spread_rows(rows: PyTree) -> PyTree:
+    """Divide arrays among the devices, with rows of zeros to even the shards out."""
+    if (layout := layout_of("rows")) is None:
+        return rows
+
+    def spread(array: Any) -> Array:
+        if extra := -len(array) % layout.n_shards:
+            array = (np if isinstance(array, np.ndarray) else jnp).pad(
+                array, [(0, extra)] + [(0, 0)] * (array.ndim - 1)
+            )
+        return layout.place(array)
+
+    return jax.tree.map(spread, rows)
+
+
+def on_shards(fn: Callable[..., tuple[PyTree, PyTree]], rows: PyTree, *shared: PyTree) -> tuple[PyTree, PyTree]:
+    """`fn(rows, *shared)` on each device's rows. It gives arrays over those rows, and arrays that all devices agree on.
+
+    It must close over no array: JAX 0.10 cannot index one inside `shard_map`.
+    """
+    layout = layout_of("rows")
+    if layout is None or len(jax.tree.leaves(rows)[0]) % layout.n_shards:
+        return fn(rows, *shared)
+    return _manually(fn, layout, layout._replace(divides="shard"), rows, shared)
+
+
+def by_row(fn: Callable[..., PyTree], rows: PyTree, *shared: PyTree) -> PyTree:
+    """`fn(*shared, rows)` for a function that treats rows independently."""
+    return on_shards(lambda rows, *shared: (fn(*shared, rows), None), rows, *shared)[0]
+
+
+def by_member(fn: Callable[..., PyTree], indices: Array, *shared: PyTree) -> PyTree:
+    """`fn(*shared, indices)` for a function that treats members independently."""
+    if (layout := layout_of("members")) is None:
+        return fn(*shared, indices)
+    padded = jnp.pad(indices, (0, -len(indices) % layout.n_shards), mode="edge")
+    stacks = _manually(lambda own, *shared: (fn(*shared, own), None), layout, None, padded, shared)[0]
+    return jax.tree.map(lambda leaf: leaf[: len(indices)], stacks)
+
+
+def _manually(fn: Callable[..., PyTree], layout: Layout, inner: Layout | None, items: PyTree, shared: PyTree) -> PyTree:
+    def local(items: PyTree, shared: PyTree) -> PyTree:
+        with laid_out(inner):
+            return fn(items, *shared)
+
+    specs = PartitionSpec(layout.axes), PartitionSpec()
+    return jax.shard_map(local, mesh=layout.mesh, in_specs=specs, out_specs=specs, check_vma=False)(items, shared)
+
+
+def count_shards() -> int:
+    """Inside `on_shards`, how many devices share the rows. Otherwise 1, and the next functions change nothing."""
+    return 1 if (layout := layout_of("shard")) is None else layout.n_shards
+
+
+def add_shards(sums: Array) -> Array:
+    return sums if (layout := layout_of("shard")) is None else lax.psum(sums, layout.axes)
+
+
+def join_shards(values: Array) -> Array:
+    return values if (layout := layout_of("shard")) is None else lax.all_gather(values, layout.axes, tiled=True)
+
+
+def from_first_shard(values: Array, has_value: Array) -> Array:
+    """Each entry as the first device that has it holds it."""
+    if (layout := layout_of("shard")) is None:
+        return values
+    own = lax.axis_index(layout.axes)
+    first = lax.pmin(jnp.where(has_value, own, layout.n_shards - 1), layout.axes)
+    return add_shards(jnp.where(per_row(own == first, values), values, 0))
+
+
+def fetch_rows(rows: PyTree, index: Array) -> PyTree:
+    """A few rows from any device, for which XLA would gather them all."""
+    if (layout := layout_of("rows")) is None:
+        return take_rows(rows, index)
+
+    def fetch(index: Array, own: Array) -> Array:
+        local = index - len(own) * lax.axis_index(layout.axes)
+        found = take(own, jnp.clip(local, 0, len(own) - 1))
+        return add_shards(jnp.where(per_row((local >= 0) & (local < len(own)), found), found, 0)).astype(own.dtype)
+
+    return on_shards(lambda own, index: (None, jax.tree.map(partial(fetch, index), own)), rows, index)[1]
