@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-slow lint bench
 
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/quickstart.py
 
 test: $(VENV)/has-test
-	$(BIN)/pytest -q -n auto --maxprocesses 4 $(ARGS)
+	$(BIN)/pytest -q -n auto --maxprocesses 4 -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/has-test
+	$(BIN)/pytest -q -n auto --maxprocesses 4 -m slow $(ARGS)
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .

@@ -1,11 +1,12 @@
-"""Test error on public data beside scikit-learn, LightGBM and XGBoost, at equal settings.
+"""Accuracy on public data beside other libraries: all at their defaults, and then all at equal settings.
 
-Error is the share misclassified, or the RMSE. tasks.py describes the folder of data.
+tasks.py describes the folder of data.
 """
 
 import argparse
 from pathlib import Path
 
+import defaults
 import numpy as np
 from common import print_header, print_row, print_setup
 from lightgbm import LGBMClassifier, LGBMRegressor
@@ -61,15 +62,24 @@ def spambase(task, seeds):
         print_row(name, f"{np.mean([task.error_of_ours(learner, seed) for seed in range(seeds)]):.2%}", published)
 
 
+def at_equal_settings(folder, names, seeds):
+    """Error is the share misclassified, or the RMSE."""
+    tasks = {name: Task(folder, name) for name in names}
+    compare(tasks, lambda task: forest_errors(task, seeds), "scikit-learn")
+    compare(tasks, boosting_errors, "LightGBM", "XGBoost")
+    if "spambase" in tasks:
+        spambase(tasks["spambase"], seeds)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="the folder of data sets")
-    parser.add_argument("--sets", nargs="+", choices=SETS, default=SETS)
+    parser.add_argument("--sets", nargs="+", choices=defaults.SETS, help="by default, each part has its own")
+    parser.add_argument("--only", choices=["defaults", "equal"])
     parser.add_argument("--seeds", type=int, default=3, help="how many fits each forest's error averages")
     args = parser.parse_args()
     print_setup("lightgbm", "sklearn")
-    tasks = {name: Task(args.data, name) for name in args.sets}
-    compare(tasks, lambda task: forest_errors(task, args.seeds), "scikit-learn")
-    compare(tasks, boosting_errors, "LightGBM", "XGBoost")
-    if "spambase" in tasks:
-        spambase(tasks["spambase"], args.seeds)
+    if args.only != "equal":
+        defaults.compare(args.data, args.sets or defaults.SETS)
+    if args.only != "defaults":
+        at_equal_settings(args.data, args.sets or SETS, args.seeds)

@@ -1,7 +1,8 @@
 """Public data sets, split for training and testing.
 
-The folder holds NAME.csv.gz with a header and the column `target`, and splits/spambase_test_indicator.csv.gz, in which
-1 marks a test row. Text columns become integer codes, the same for every library.
+The folder holds NAME.csv.gz with a header and the column `target`. For sets with standard splits it also holds
+splits/NAME_test_indicator.csv.gz, with a column for each split, in which 1 marks a test row. In `Task.train` and
+`Task.test`, text columns become integer codes, the same for every library. `Task.frames` keeps them as they are.
 """
 
 import jax
@@ -13,6 +14,7 @@ from sklearn.metrics import log_loss
 import jaxens as je
 
 REGRESSIONS = {
+    "ames",
     "california",
     "bike_hourly",
     "diamonds",
@@ -31,7 +33,7 @@ class Task:
 
     def __init__(self, folder, name):
         frame = pd.read_csv(folder / f"{name}.csv.gz")
-        target = frame.pop("target")
+        target, raw = frame.pop("target"), frame.copy()
         for column in frame.select_dtypes(exclude="number"):
             frame[column] = frame[column].astype("category").cat.codes.where(frame[column].notna())
         self.classifies = name not in REGRESSIONS
@@ -45,6 +47,7 @@ class Task:
         else:
             is_test = np.random.default_rng(0).permutation(len(X)) < len(X) // 5
         self.train, self.test = (X[~is_test], y[~is_test]), (X[is_test], y[is_test])
+        self.frames = raw[~is_test], raw[is_test]
 
     def fit(self, learner, seed=0):
         return je.fit(jax.random.key(seed), learner, *self.train, loss=self.loss)
@@ -56,7 +59,11 @@ class Task:
     def test_loss(self, predictions):
         """Log loss, or the root of the mean squared error."""
         y = self.test[1]
-        return log_loss(y, predictions) if self.classifies else np.sqrt(np.mean((predictions - y) ** 2))
+        return (
+            log_loss(y, predictions, labels=np.unique(self.y))
+            if self.classifies
+            else np.sqrt(np.mean((predictions - y) ** 2))
+        )
 
     def error_of_ours(self, learner, seed=0):
         model = self.fit(learner, seed)
@@ -70,6 +77,7 @@ class SyntheticTask(Task):
     def __init__(self, n_rows):
         self.classifies, self.loss = True, je.losses.logistic()
         self.train, self.test = make_data(n_rows), make_data(100_000, seed=1)
+        self.y = self.train[1]
 
 
 def loss_for_classes(y):

@@ -15,9 +15,11 @@ from xgboost import XGBRegressor
 import jaxens as je
 
 KEY = jax.random.key(0)
-# As in NGBoost's paper: trees of depth 3 at a rate of 0.01, with a fifth of the training rows to stop on.
+# NGBoost keeps its defaults, trees of depth 3 at a rate of 0.01. Both stop on a fifth of the training rows.
 MOST_ROUNDS, PATIENCE = 2000, 50
-DISTRIBUTIONAL = je.gradient_boosting(n_rounds=MOST_ROUNDS, learning_rate=0.05, max_depth=3, patience=PATIENCE)
+DISTRIBUTIONAL = je.gradient_boosting(
+    n_rounds=MOST_ROUNDS, learning_rate=0.05, max_depth=4, subsample=0.5, patience=PATIENCE
+)
 
 
 def distributions(args):

@@ -19,6 +19,8 @@ def minimise(key):
         forest = je.extra_trees(n_members=16, max_depth=6, max_features=None, n_bins=31)
         model = je.fit(fit_key, forest, X, objective(X), weights=jnp.arange(BUDGET) < count)
         candidates = jax.random.uniform(draw_key, (1000, N_COLUMNS))
+        best = X[jnp.where(jnp.arange(BUDGET) < count, objective(X), jnp.inf).argmin()][None]
+        candidates = best + (candidates - best) * jnp.linspace(0.2, 1, 1000)[:, None]  # denser near the best so far
         mean, _, variance = je.uncertainty(model, candidates)
         return X.at[count].set(candidates[jnp.argmin(mean - variance**0.5)]), None
 

@@ -1,4 +1,10 @@
-"""Ensembles as pure functions, in JAX. Public names are here and in `explain`, `losses` and `sampling`."""
+"""Ensembles as pure functions, in JAX.
+
+Public names are here and in `explain`, `losses`, `plot`, `sampling` and `sklearn`.
+"""
+
+from importlib import import_module as _import_module
+from types import ModuleType as _ModuleType
 
 from jaxens import explain, losses, sampling
 from jaxens.api.ask import (
@@ -15,7 +21,7 @@ from jaxens.api.ask import (
 from jaxens.api.conformal import jackknife_plus, split_conformal
 from jaxens.api.cross_validation import cross_val_predict, out_of_fold
 from jaxens.api.fit import fit
-from jaxens.api.model import Model, predict
+from jaxens.api.model import Model, encode, predict
 from jaxens.api.uncertainty import predict_quantiles, uncertainty
 from jaxens.core.data import Data
 from jaxens.core.learner import Learner
@@ -34,6 +40,7 @@ from jaxens.ensembles.simplex import simplex
 from jaxens.ensembles.stacking import stacking
 from jaxens.ensembles.standardize import standardize
 from jaxens.ensembles.subspace import subspace
+from jaxens.ensembles.target_encode import target_encode
 from jaxens.learners.constant import constant
 from jaxens.learners.frozen import frozen
 from jaxens.learners.linear import linear
@@ -46,6 +53,7 @@ from jaxens.learners.svm import svm
 from jaxens.learners.tree import stump, tree
 from jaxens.learners.user import learner
 from jaxens.recipes import (
+    auto,
     deep_ensemble,
     extra_trees,
     gradient_boosting,
@@ -54,6 +62,7 @@ from jaxens.recipes import (
     quantile_forest,
     random_forest,
 )
+from jaxens.storage import load, save
 
 __version__ = "0.1.0"
 
@@ -62,6 +71,7 @@ __all__ = [
     "Learner",
     "Model",
     "adaboost",
+    "auto",
     "averaging",
     "bagging",
     "bayesian_averaging",
@@ -72,6 +82,7 @@ __all__ = [
     "cross_fit",
     "cross_val_predict",
     "deep_ensemble",
+    "encode",
     "evaluate",
     "explain",
     "extra_trees",
@@ -84,6 +95,7 @@ __all__ = [
     "jackknife_plus",
     "learner",
     "linear",
+    "load",
     "losses",
     "mixture_of_experts",
     "mlp",
@@ -107,6 +119,7 @@ __all__ = [
     "replay_weights",
     "replicate",
     "sampling",
+    "save",
     "selection",
     "simplex",
     "split_conformal",
@@ -118,7 +131,15 @@ __all__ = [
     "subsample",
     "subspace",
     "svm",
+    "target_encode",
     "tree",
     "uncertainty",
     "voting",
 ]
+
+
+def __getattr__(name: str) -> _ModuleType:
+    """These need extras, so they are imported on first use."""
+    if name in ("plot", "sklearn"):
+        return _import_module(f"jaxens.{name}")
+    raise AttributeError(f"module 'jaxens' has no attribute {name!r}")

@@ -4,20 +4,27 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 from jaxens.core import settings
-from jaxens.core.learner import Learner, checked_learner
+from jaxens.core.kinds import Column
+from jaxens.core.learner import Learner, checked_learner, factory
 from jaxens.core.settings import FeatureCount, Number
 from jaxens.ensembles import resample
 from jaxens.ensembles.boosting import Schedule, boosting
+from jaxens.ensembles.combiners import greedy
 from jaxens.ensembles.committee import checked_learners
 from jaxens.ensembles.mixture import MixtureOfExperts
 from jaxens.ensembles.replicate import bagging, replicate
+from jaxens.ensembles.stacking import stacking
+from jaxens.ensembles.target_encode import target_encode
+from jaxens.learners.column_rules import Interactions, Monotone
 from jaxens.learners.leaf_targets import LeafTargets
 from jaxens.learners.linear import linear
 from jaxens.learners.mlp import mlp
 from jaxens.learners.oblique import oblique_tree
+from jaxens.learners.oblivious import oblivious_tree
 from jaxens.learners.tree import Tree, tree
 
 
+@factory
 def random_forest(
     *,
     n_members: int = 100,
@@ -27,6 +34,9 @@ def random_forest(
     max_leaves: int | None = None,
     min_leaf_weight: Number | None = None,
     n_bins: int = 255,
+    categorical: Sequence[Column] | None = None,
+    monotone: Monotone | None = None,
+    interactions: Interactions | None = None,
     combine: str = "mean",
 ) -> Learner:
     """Bagged trees that draw `max_features` columns at each split. The settings are those of `bagging` and `tree`.
@@ -40,10 +50,14 @@ def random_forest(
         max_leaves=max_leaves,
         min_leaf_weight=min_leaf_weight,
         n_bins=n_bins,
+        categorical=categorical,
+        monotone=monotone,
+        interactions=interactions,
     )
     return bagging(member, n_members=n_members, combine=combine)
 
 
+@factory
 def extra_trees(
     *,
     n_members: int = 100,
@@ -53,6 +67,9 @@ def extra_trees(
     max_leaves: int | None = None,
     min_leaf_weight: Number | None = None,
     n_bins: int = 255,
+    categorical: Sequence[Column] | None = None,
+    monotone: Monotone | None = None,
+    interactions: Interactions | None = None,
     combine: str = "mean",
 ) -> Learner:
     """Trees with random thresholds, each on all the rows. The settings are those of `replicate` and `tree`."""
@@ -64,10 +81,14 @@ def extra_trees(
         min_leaf_weight=min_leaf_weight,
         n_bins=n_bins,
         random_thresholds=True,
+        categorical=categorical,
+        monotone=monotone,
+        interactions=interactions,
     )
     return replicate(member, n_members=n_members, combine=combine)
 
 
+@factory
 def quantile_forest(
     *,
     n_members: int = 100,
@@ -89,6 +110,7 @@ def quantile_forest(
     return bagging(LeafTargets(cast(Tree, member)), n_members=n_members)
 
 
+@factory
 def oblique_forest(
     *,
     n_members: int = 100,
@@ -114,11 +136,13 @@ def oblique_forest(
     return bagging(member, n_members=n_members, combine=combine)
 
 
+@factory
 def deep_ensemble(*, n_members: int = 5, combine: str = "mean", **mlp_settings: Any) -> Learner:
     """Networks that differ in their first weights and their minibatches: `replicate(mlp(**mlp_settings))`."""
     return replicate(mlp(**mlp_settings), n_members=n_members, combine=combine)
 
 
+@factory
 def mixture_of_experts(
     experts: Sequence[Learner], *, gate: Learner | None = None, n_rounds: int = 30, n_starts: int = 4
 ) -> Learner:
@@ -141,6 +165,7 @@ def mixture_of_experts(
     return MixtureOfExperts(members, gate, settings.count("n_rounds", n_rounds), settings.count("n_starts", n_starts))
 
 
+@factory
 def gradient_boosting(
     *,
     n_rounds: int = 100,
@@ -155,6 +180,9 @@ def gradient_boosting(
     subsample: Number | None = None,
     search_fraction: float | None = None,
     sketch_size: int | None = None,
+    categorical: Sequence[Column] | None = None,
+    monotone: Monotone | None = None,
+    interactions: Interactions | None = None,
     order: int = 2,
     patience: int | None = None,
     validation_fraction: Number = 0.1,
@@ -173,6 +201,9 @@ def gradient_boosting(
         n_bins=n_bins,
         search_fraction=search_fraction,
         sketch_size=sketch_size,
+        categorical=categorical,
+        monotone=monotone,
+        interactions=interactions,
     )
     return boosting(
         member if subsample is None else resample.subsample(member, fraction=subsample),
@@ -183,3 +214,22 @@ def gradient_boosting(
         validation_fraction=validation_fraction,
         joint=sketch_size is not None,
     )
+
+
+@factory
+def auto() -> Learner:
+    """A strong model of a table, with nothing to tune: a stack of boosters, forests, a linear model and a network.
+
+    Each is fitted to six folds, and the fold models are kept and averaged, so nothing is fitted again.
+    """
+    searched: dict[str, Any] = {"max_features": 0.4, "sketch_size": 4}
+    rounds: dict[str, Any] = {"n_rounds": 1000, "patience": 40, "joint": True}
+    members = [
+        boosting(tree(max_depth=6, min_leaf_weight=5, l2=3, **searched), learning_rate=0.05, **rounds),
+        boosting(oblivious_tree(l2=3, **searched), learning_rate=0.08, **rounds),
+        random_forest(n_members=20, max_features="third", max_leaves=None),
+        extra_trees(n_members=20, max_features=0.6),
+        linear(),
+        mlp(hidden=(128, 128), batch_size=128, n_epochs=80, learning_rate=0.006, patience=30),
+    ]
+    return stacking([target_encode(each, min_levels=64) for each in members], meta=greedy(), folds=6, refit=False)

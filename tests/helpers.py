@@ -48,3 +48,12 @@ PROJECTION = (
     lambda key, X: jax.random.normal(key, (X.shape[1], 3)) / 3,
     lambda kernel, X: jnp.matmul(X, kernel, precision="highest"),
 )
+
+
+def assert_monotone(model, X, column, sign):
+    """Along a sweep of the column through each of some rows. Returns the mean rise from end to end."""
+    swept = np.repeat(X[:60], 50, 0)
+    swept[:, column] = np.tile(np.linspace(-3, 3, 50), 60)
+    steps = sign * np.diff(model(swept).reshape(60, 50))
+    assert steps.min() >= 0
+    return steps.sum(1).mean()

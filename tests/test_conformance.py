@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxens as je
-from jaxens.core.learner import Learner
+from jaxens.core.learner import Learner, layers
 from tests.helpers import KEY, PROJECTION, classification, regression, ridge
 
 losses, holdout = je.losses, je.sampling.holdout
@@ -41,6 +41,16 @@ CASES = {
             n_rounds=3, learning_rate=rate, max_depth=2, search_fraction=0.5, sketch_size=2
         ),
         losses.softmax(3),
+    ),
+    "categories": (
+        lambda rate: je.gradient_boosting(
+            n_rounds=2, learning_rate=rate, max_depth=2, categorical=[3], monotone={0: 1}, interactions=[[0, 3]]
+        ),
+        losses.squared_error(),
+    ),
+    "target-encode": (
+        lambda rate: je.target_encode(ridge, categorical=[3], min_levels=2, level_smoothing=rate),
+        losses.squared_error(),
     ),
     "boosted-user": (lambda rate: je.boosting(ridge, n_rounds=3, learning_rate=rate), losses.huber(0.5)),
     "nested": (
@@ -98,11 +108,18 @@ every_case = pytest.mark.parametrize(
 assert_close = partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-5)
 
 
+def with_codes(name, X):
+    if name in ("categories", "target-encode"):
+        X[:, 3] = np.floor(3 * np.abs(X[:, 1])) % 5
+    return X
+
+
 @cache
 def data_for(name):
     """A third of the rows, scattered, have weight 0 and wild values."""
     n_classes = getattr(CASES[name][1], "n_labels", None)
     X, y = regression(N_ROWS) if n_classes is None else classification(N_ROWS, n_classes)
+    X = with_codes(name, X)
     rng = np.random.default_rng(1)
     weights = np.where(rng.permutation(N_ROWS) < 30, 0, rng.uniform(0.5, 2, N_ROWS)).astype(np.float32)
     X[weights == 0] = rng.choice([1e30, np.nan, -np.inf], (30, 4))
@@ -112,7 +129,7 @@ def data_for(name):
 
 def fit_and_predict(name, key, rate, X, y, weights):
     make, loss = CASES[name]
-    return je.fit(key, make(rate), X, y, loss=loss, weights=weights)(regression(25, seed=5)[0])
+    return je.fit(key, make(rate), X, y, loss=loss, weights=weights)(with_codes(name, regression(25, seed=5)[0]))
 
 
 @cache
@@ -125,11 +142,7 @@ def test_every_kind_of_learner_has_a_case():
         own = {cls} if cls.__module__.startswith("jaxens") and not inspect.isabstract(cls) else set()
         return own.union(*map(concrete, cls.__subclasses__()))
 
-    def layers(learner):
-        inner = jax.tree.leaves(list(vars(learner).values()), is_leaf=lambda node: isinstance(node, Learner))
-        return {type(learner)}.union(*(layers(each) for each in inner if isinstance(each, Learner)))
-
-    assert concrete(Learner) == set().union(*(layers(make(0.5)) for make, _ in CASES.values()))
+    assert concrete(Learner) == {type(layer) for make, _ in CASES.values() for layer in layers(make(0.5))}
 
 
 @every_case

@@ -11,6 +11,9 @@ import pandas as pd
 import pytest
 from PIL import Image
 
+import jaxens as je
+
+pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parent.parent
 PAGES = [
     page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text("utf-8")
@@ -35,11 +38,28 @@ def numbers(pattern, text):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_code_runs(page):
+def test_a_pages_code_runs(page, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     names = {"__name__": __name__}
     for block in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
         exec(compile(block, page.name, "exec"), names)
     assert "je" in names
+
+
+def test_the_reference_lists_every_public_name():
+    text = (ROOT / "docs/reference.md").read_text("utf-8")
+    modules = je, je.losses, je.sampling, je.explain, je.plot, je.sklearn
+    assert [name for module in modules for name in module.__all__ if not re.search(rf"`{name}[`(]", text)] == []
+
+
+def test_links_between_pages_lead_somewhere():
+    for page in ROOT / "README.md", *ROOT.glob("docs/*.md"):
+        for target, heading in re.findall(r"\]\(([\w/.]*)(?:#([\w-]+))?\)", page.read_text("utf-8")):
+            path = page.parent / target if target else page
+            assert path.exists(), (page.name, target)
+            if heading:
+                titles = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
+                assert heading in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
 
 
 def test_the_demos_models_beat_the_mean(run, tmp_path):
@@ -94,6 +114,19 @@ def test_the_survival_example_ranks_better_than_chance(run):
     assert min(numbers(r"concordance (\S+)", run("examples/survival.py"))) > 0.7
 
 
+def test_the_claims_example_recovers_the_rates_and_reloads_them(run, tmp_path):
+    report = run("examples/claims.py", tmp_path)
+    constant, model, truth = numbers(r"deviance (\S+)", report)
+    assert model - truth < 0.25 * (constant - truth)
+    assert "never rises with age: True" in report and "same after loading: True" in report
+    assert (tmp_path / "claims.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_text_example_reads_the_reviews(run):
+    without, with_text = numbers(r"accuracy (\S+)", run("examples/free_text.py"))
+    assert with_text > without + 0.15
+
+
 def test_the_one_shot_example_runs_on_made_up_characters(run, tmp_path):
     rng = np.random.default_rng(0)
     shapes = np.kron(rng.random((6, 7, 7)) < 0.5, np.ones((15, 15), bool))
@@ -118,6 +151,6 @@ def test_the_accuracy_benchmark_reads_a_table_with_text_and_gaps(run, tmp_path):
     frame.assign(target=frame.carat + (frame.cut == "good") + rng.normal(0, 0.3, 200)).to_csv(
         tmp_path / "diamonds.csv.gz", index=False
     )
-    report = run("benchmarks/accuracy.py", "--data", tmp_path, "--sets", "diamonds", "--seeds", "1")
+    report = run("benchmarks/accuracy.py", "--data", tmp_path, "--sets", "diamonds", "--seeds", "1", "--only", "equal")
     ratios = numbers(r"^\| mean .* (\S+) \|$", report)
     np.testing.assert_allclose(ratios, [1, 1], atol=0.15)

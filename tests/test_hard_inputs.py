@@ -1,13 +1,14 @@
-"""Inputs that are known to break ensemble libraries."""
+"""Inputs that are known to break ensemble libraries. Old, new and damaged files are in storage/test_saving.py."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from jax.experimental import checkify
 
 import jaxens as je
-from tests.helpers import KEY, classification, fit, regression, spy
+from tests.helpers import KEY, assert_monotone, classification, fit, regression, spy
 
 losses = je.losses
 X, Y = regression()
@@ -209,6 +210,29 @@ def test_weights_equal_repeated_rows_and_zero_weights_equal_no_rows(learner, los
     np.testing.assert_allclose(fit(learner, features, y, loss=loss, weights=counts)(new), repeated(new), atol=1e-5)
 
 
+@pytest.mark.parametrize("member", [je.tree, je.oblivious_tree])
+@pytest.mark.parametrize("has_gaps", [False, True])
+def test_an_unseen_category_predicts_as_a_missing_value(member, has_gaps):
+    codes = np.arange(200.0) % 5 * 11
+    y, new = np.sin(codes), np.array([np.nan, -1, 300, 7, 11.5, 256, 1e10, np.inf])[:, None]
+    codes[::7] = np.nan if has_gaps else codes[::7]
+    learner = je.boosting(member(categorical=[0]), n_rounds=3)
+    for model in fit(learner, codes[:, None], y), jax.jit(lambda X: fit(learner, X, y))(codes[:, None]):
+        assert len(np.unique(model(codes[:, None]))) >= 5
+        assert len(np.unique([model(new), model(jnp.asarray(new))])) == 1
+    model = fit(learner, pd.DataFrame({"kind": pd.Series(codes).map(str, na_action="ignore")}), y)
+    assert len(np.unique(model(pd.DataFrame({"kind": ["new", None]})))) == 1
+
+
+def test_columns_and_levels_are_matched_by_name():
+    frame = pd.DataFrame({"x": X[:, 0], "kind": pd.Categorical(np.where(X[:, 1] > 0, "up", "down"))})
+    model = fit(SMALL_BOOSTER, frame, Y)
+    shuffled = frame.assign(kind=frame.kind.cat.set_categories(["up", "flat", "down"]), extra="text").iloc[:, ::-1]
+    np.testing.assert_array_equal(model(shuffled), model(frame))
+    with pytest.raises(ValueError, match=r"X lacks the columns \['kind'\]"):
+        model(frame[["x"]])
+
+
 def test_weights_too_small_for_any_split_get_a_warning():
     with pytest.warns(UserWarning, match="no tree can split: the weights add up to 1,"):
         fit(je.bootstrap(je.stump()), X, Y, weights=np.full(200, 1 / 200))
@@ -360,6 +384,23 @@ def test_quantiles_never_cross():
     assert np.diff(je.predict_scores(model, X)).min() < 0
     assert np.diff(model(X)).min() >= 0
     assert np.diff(je.staged_predict(model, X)).min() >= 0
+
+
+def test_a_median_stays_monotone_among_gaps():
+    X, y = regression(400, missing=0.2)
+    y = y + np.nan_to_num(np.sin(5 * X[:, 0]))
+    booster = je.gradient_boosting(n_rounds=30, learning_rate=0.3, max_depth=4, monotone={0: 1})
+    assert assert_monotone(fit(booster, X, y, loss=losses.absolute_error()), X, 0, 1) > 2
+
+
+def test_a_best_round_near_the_end_predicts_before_and_after_saving(tmp_path):
+    X, y = np.array([[0.0], [1.0]]), np.array([-1.0, 1.0])
+    booster = je.boosting(je.stump(), n_rounds=50, learning_rate=0.02, patience=10)
+    after_45 = (1 - 0.98**45) * y
+    je.save(model := fit(booster, X, y, validation=(X, after_45)), tmp_path / "model.npz")
+    for each in model, je.load(tmp_path / "model.npz"):
+        assert (each.params.best_round, each.params.rounds_run) == (45, 50)
+        np.testing.assert_allclose(each(X), after_45, rtol=1e-5)
 
 
 def test_one_key_twice_gives_the_same_trees():

@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxens.api.model import (
     Model,
+    check_out_of_bag,
     checked_model,
     deliver,
     inputs_for,
@@ -170,6 +171,7 @@ def _require_out_of_bag(weights: Array) -> None:
 
 
 def _unwrap_bagged(model: Model, X: Array) -> tuple[Replicate, PyTree, Array]:
+    check_out_of_bag(model)
     return unwrap(model, X, Replicate, "out-of-bag predictions need a bagged model")
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxens.api.model import Model, checked_model, deliver, inputs_for, predictions_of, unwrap
+from jaxens.api.model import Model, check_out_of_bag, checked_model, deliver, inputs_for, predictions_of, unwrap
 from jaxens.api.placement import map_rows, needs_mapping
 from jaxens.api.uncertainty import at_target_origin, has_quantiles
 from jaxens.core import settings
@@ -160,6 +160,7 @@ def _member_means(model: Model, X: Array, offset: Array | None) -> Array:
 
 @jax.jit
 def _leave_each_out(model: Model, data: Data) -> tuple[Array, Array, Array]:
+    check_out_of_bag(model)
     params = unwrap(model, data.X, Replicate, _NEEDS_BAGGING)[1]
     params.check_training_rows(data.X)
     votes = params.out_of_bag_weights(jnp.arange(len(data.X)))

@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax.numpy as jnp
 from jax import Array
 
 from jaxens.api.fit import fit
-from jaxens.api.model import Model, checked_model, deliver
+from jaxens.api.model import Model, checked_model, deliver, no_rows
 from jaxens.core.columns import ArrayLike
 from jaxens.core.learner import Learner
 from jaxens.core.loss import Loss
@@ -49,8 +48,7 @@ def cross_val_predict(
 
 
 def _held_out(model: Model) -> Array:
-    no_rows = jnp.zeros((0, *model._schema.feature_shift.high.shape))
-    learner, params, _ = model.learner.unwrap(model.params, no_rows)
+    learner, params, _ = model.learner.unwrap(model.params, no_rows(model))
     if not isinstance(learner, Stacking | CrossFit):
         raise TypeError(f"out_of_fold needs a model that was fitted in folds, but the model is of {model.learner}")
     return learner.out_of_fold(params)

@@ -40,7 +40,7 @@ def run_fit(key: Array, learner: Learner, data: Data, loss: Loss, *, is_complete
             state, pieces = _run_steps(chunk, learner, state, arguments, n_steps, size, progress)
             params = learner.finish(state, pieces, data, loss)
             return params if is_traced(params) else jax.device_put(trim(jax.device_get(params)))
-    _check_budget(count_bytes(_fit.eval_shape(learner, key, *arguments)))
+    check_budget(count_bytes(_fit.eval_shape(learner, key, *arguments)))
     return _fit(learner, key, *arguments)
 
 
@@ -51,7 +51,7 @@ def _run_on_mesh(key: Array, learner: Learner, data: Data, loss: Loss) -> PyTree
             f"{learner} cannot be fitted to sharded rows, as trees, forests, boosting, linear and networks can. "
             'Pass the rows whole, with a mesh whose axis is named "members".'
         )
-    _check_budget(count_bytes(_fit_on_mesh.eval_shape(learner, key, data, loss)))
+    check_budget(count_bytes(_fit_on_mesh.eval_shape(learner, key, data, loss)))
     params = _fit_on_mesh(learner, key, data, loss)
     return params if is_traced(params) else jax.device_put(trim(jax.device_get(params)))
 
@@ -66,7 +66,7 @@ def _run_steps(
     """The last state, and all the pieces on the host. The last chunk may run past the end."""
     starts, offsets = range(0, n_steps, size), np.arange(size, dtype=np.int32)
     fewest_chunks = 1 if learner.may_stop_early else len(starts)
-    _check_budget(count_bytes(chunk.out_info[1]) * fewest_chunks / _MOST_THAT_TRIMMING_SAVES)
+    check_budget(count_bytes(chunk.out_info[1]) * fewest_chunks / _MOST_THAT_TRIMMING_SAVES)
     # Threads do not inherit JAX's contexts, such as `enable_x64`, so they get a finished executable.
     compiled = chunk.lower().compile()
 
@@ -83,7 +83,7 @@ def _run_steps(
     with ThreadPoolExecutor(_n_cores()) as pool, tqdm(total=n_steps, disable=not progress, desc="fit") as bar:
         for block in (pool.map if side_by_side else map)(run_chunk, starts):
             blocks.append(block)
-            _check_budget(count_bytes(block) * max(fewest_chunks, len(blocks)))
+            check_budget(count_bytes(block) * max(fewest_chunks, len(blocks)))
             bar.update(min(size, n_steps - bar.n))
             if learner.may_stop_early and learner.is_done(state):
                 break
@@ -110,7 +110,7 @@ def _concatenate(blocks: tuple[np.ndarray, ...]) -> np.ndarray:
     return joined.reshape(len(blocks) * widest[0], *widest[1:])
 
 
-def _check_budget(n_bytes: float) -> None:
+def check_budget(n_bytes: float) -> None:
     budget = float(os.environ.get(_BUDGET_VARIABLE, 8))
     if n_bytes > budget * 1e9:
         raise MemoryError(

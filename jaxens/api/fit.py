@@ -14,16 +14,19 @@ from jax.sharding import Mesh
 from jaxens.api.driver import run_fit
 from jaxens.api.model import Model
 from jaxens.api.placement import find_layout, run_on
-from jaxens.api.schema import Schema, continued_loss, count_rows, infer_schema
+from jaxens.api.schema import Schema, continued_loss, count_rows, infer_schema, infer_table
+from jaxens.api.table import Table
 from jaxens.core import columns
 from jaxens.core.columns import ArrayLike, Validity
 from jaxens.core.data import Data
 from jaxens.core.derivatives import gradient
 from jaxens.core.groups import Row, sum_over_all
-from jaxens.core.learner import Learner, checked_learner, continuing
+from jaxens.core.kinds import MAX_LEVELS
+from jaxens.core.learner import Learner, checked_learner, continuing, layers
 from jaxens.core.loss import Loss, search_start
 from jaxens.core.mesh import laid_out, spread_rows
 from jaxens.core.pytree import PyTree, is_at_hand, is_traced
+from jaxens.ensembles.target_encode import TargetEncode
 
 
 def fit(
@@ -48,7 +51,7 @@ def fit(
     Args:
         key: A random key, such as `jax.random.key(0)`.
         learner: What to fit, such as `random_forest()`.
-        X: Numeric features (n, columns), with NaN for missing values.
+        X: A data frame, or an array (n, columns) of numbers with NaN for missing values.
         y: Targets. On the host, class labels may be of any kind; a JAX array holds codes from 0. Under a loss of your
             own, any pytree of arrays with n rows.
         loss: One of `losses`, or a function of one row's `(score, y)`. For a float `y` the default is squared error.
@@ -86,9 +89,14 @@ class _Rows(NamedTuple):
 
 
 def _fit(progress: bool, key: Array, learner: Learner, loss: Any, init: Model | None, rows: _Rows) -> Model:
-    n_rows, fitting = count_rows("X", rows.X, least=1), learner
     if init is None:
-        schema, loss = infer_schema(learner, loss, rows.X, rows.y, rows.weights)
+        table, X, is_coded = infer_table(learner, rows.X, rows.weights)
+    else:
+        X, is_coded = init._schema.table.as_array("X", rows.X), init.valid
+    rows, n_rows, fitting = rows._replace(X=X), count_rows("X", X, least=1), learner
+    if init is None:
+        schema, loss = infer_schema(learner, loss, table, rows.X, rows.y, rows.weights)
+        _warn_about_rare_levels(learner, schema)
     else:
         schema, loss = init._schema, continued_loss(loss, init.loss, rows.y, n_rows)
         fitting, learner = continuing(learner, init.learner, init.params)
@@ -104,7 +112,7 @@ def _fit(progress: bool, key: Array, learner: Learner, loss: Any, init: Model | 
         learner.warn_about(row_weights, loss)
     fitting, learner, loss = _on_device((fitting, learner, loss))
     # Traced weights make `data.X` a tracer too. Knowing that it has no gaps still saves 8% of a small fit.
-    is_complete = is_traced(data.X) and laid_out.value is None and not is_traced(rows.X) and _has_no_gaps(rows.X)
+    is_complete = is_traced(data.X) and laid_out.value is None and not is_traced(X) and _has_no_gaps(X, schema)
     params = run_fit(key, fitting, data, loss, is_complete=is_complete, progress=progress)
     if not is_traced((params, data, loss)):
         if not loss.smooth and data.has_varied_targets() and not _has_slope(loss, data):
@@ -112,13 +120,24 @@ def _fit(progress: bool, key: Array, learner: Learner, loss: Any, init: Model | 
                 f"every gradient of {loss} is 0 at the start, so there is nothing to learn from", stacklevel=4
             )
         learner.review(params, data, loss)
-    valid &= held_out_valid & (init is None or init.valid)
+    valid &= held_out_valid & is_coded
     return Model(learner, loss, params, jnp.asarray(valid), schema)
 
 
-def _has_no_gaps(X: ArrayLike) -> bool:
-    """A data frame is left alone, since with `init` it may have columns that are not features."""
-    return isinstance(X, np.ndarray | jax.Array) and not np.isnan(np.asarray(columns.as_numbers("X", X))).any()
+def _has_no_gaps(X: ArrayLike, schema: Schema) -> bool:
+    return not schema.table.categorical and not np.isnan(np.asarray(columns.as_numbers("X", X))).any()
+
+
+def _warn_about_rare_levels(learner: Learner, schema: Schema) -> None:
+    if any(isinstance(layer, TargetEncode) for layer in layers(learner)):
+        return
+    for name, levels in zip(schema.table.labels, schema.table.levels, strict=True):
+        if len(levels or ()) > MAX_LEVELS:
+            warnings.warn(
+                f"column {name!r} has {len(levels or ()):,} levels, but only the {MAX_LEVELS} commonest count. "
+                "To use them all, fit target_encode(learner). Drop an id, and give free text to a vectoriser.",
+                stacklevel=5,
+            )
 
 
 def _checked_key(key: Any) -> Array:
@@ -137,11 +156,23 @@ def _check_frozen_models(learner: Learner, schema: Schema) -> None:
     for model in jax.tree.leaves(learner, is_leaf=lambda node: isinstance(node, Model)):
         if isinstance(model, Model):
             theirs, ours = (
-                (each.feature_names, getattr(each.classes, "labels", None)) for each in (model._schema, schema)
+                (each.table.names, getattr(each.classes, "labels", None)) for each in (model._schema, schema)
             )
             for what, own, wanted in zip(("columns", "classes"), theirs, ours, strict=True):
                 if own and wanted and own != wanted:
                     raise ValueError(f"a frozen model has the {what} {list(own)}, but this fit has {list(wanted)}")
+            _check_same_codes(model._schema.table, schema.table)
+
+
+def _check_same_codes(frozen: Table, table: Table) -> None:
+    for position, pair in enumerate(zip(frozen.levels, table.levels, strict=False)):
+        stored = frozen.stored_levels(position)
+        is_alike = pair[0] == pair[1] and frozen.origins[position] == table.origins[position]
+        if not is_alike or (stored != np.arange(len(stored))).any():
+            raise ValueError(
+                f"a frozen model would misread column {table.labels[position]!r}: it needs this fit's levels, as text "
+                "or as codes from 0, and this fit's origin for dates. Stack its predictions as a column instead."
+            )
 
 
 @jax.jit

@@ -1,5 +1,6 @@
 """A fitted model."""
 
+import warnings
 from typing import Any
 
 import jax
@@ -8,11 +9,14 @@ import numpy as np
 from jax import Array
 
 from jaxens.api.placement import map_rows, needs_mapping
-from jaxens.api.schema import Schema, checked_offset
+from jaxens.api.schema import Schema, checked_offset, feature_array
 from jaxens.core.columns import ArrayLike, Validity
 from jaxens.core.learner import Learner, predict_by_row, scores_by_row
 from jaxens.core.loss import Loss
 from jaxens.core.pytree import PyTree, Struct, count_bytes, describe, is_traced
+from jaxens.ensembles.resample import Resample
+from jaxens.ensembles.target_encode import TargetEncode
+from jaxens.ensembles.wrapper import View
 
 
 class Model(Struct):
@@ -35,6 +39,17 @@ class Model(Struct):
     def classes(self) -> np.ndarray | None:
         """The sorted class labels, in the order of the probability columns; None unless the loss classifies."""
         return None if self._schema.classes is None else self._schema.classes.array
+
+    @property
+    def feature_names(self) -> tuple[Any, ...] | None:
+        """The columns of the training frame; None if `X` was an array."""
+        return self._schema.table.names
+
+    @property
+    def levels(self) -> dict[Any, tuple[Any, ...]]:
+        """For each categorical column, its levels in the order of their codes."""
+        table = self._schema.table
+        return {name: levels for name, levels in zip(table.labels, table.levels, strict=True) if levels is not None}
 
     def __call__(self, X: ArrayLike, *, offset: ArrayLike | None = None) -> Any:
         return predict(self, X, offset=offset)
@@ -70,9 +85,39 @@ def _predict(model: Model, X: ArrayLike, offset: ArrayLike | None = None) -> Any
 _predict_on_device = jax.jit(_predict)
 
 
+def encode(model: Model, X: ArrayLike) -> np.ndarray:
+    """A data frame as an array of floats that `model` predicts alike from, for use under `jit`.
+
+    Columns are in the training order. Text becomes its place in `model.levels`, or NaN if it has none there, and a date
+    becomes the seconds since the middle of the training dates.
+    """
+    array, schema = host_array(model, X), model._schema
+    rounded = array.astype(jnp.result_type(float))
+    is_delicate = schema.feature_shift.origin != 0
+    is_delicate[schema.table.categorical] = True
+    if lost := np.flatnonzero(is_delicate & (np.isfinite(array) & (rounded != array)).any(0)).tolist():
+        names = [schema.table.labels[position] for position in lost]
+        warnings.warn(f"jit will round the columns {names}: make them dates or text, or centre them", stacklevel=2)
+        return array
+    return rounded
+
+
+def host_array(model: Model, X: ArrayLike) -> np.ndarray:
+    """`X` as NumPy numbers in their own precision."""
+    if is_traced((checked_model(model), X)):
+        raise TypeError("this runs on the host, so neither the model nor X can be traced")
+    array = np.asarray(feature_array("X", model._schema.table.as_array("X", X), None))
+    model._schema.features("X", array[:0])
+    return array
+
+
 def inputs_for(model: Model, X: ArrayLike, offset: ArrayLike | None = None) -> tuple[Any, Any, Validity]:
     features = checked_model(model)._schema.features("X", X)
     return features, *checked_offset("offset", offset, len(features), model.loss, np.ones(len(features), bool))
+
+
+def no_rows(model: Model) -> Array:
+    return jnp.zeros((0, *model._schema.feature_shift.high.shape))
 
 
 def checked_model(model: Any) -> Model:
@@ -87,6 +132,16 @@ def unwrap(model: Model, X: Array, kind: Any, need: str) -> tuple[Any, PyTree, A
     if not isinstance(learner, kind):
         raise TypeError(f"{need}, but the model is of {model.learner}")
     return learner, params, X
+
+
+def check_out_of_bag(model: Model) -> None:
+    learner, params = model.learner, model.params
+    while isinstance(learner, View):
+        if isinstance(learner, TargetEncode) and params.encoding is not None:
+            raise ValueError(
+                "each row's own target is in its encoding, so no row is out of bag: fit bagging(target_encode(...))"
+            )
+        learner, params = learner.learner, params if isinstance(learner, Resample) else params.params
 
 
 def deliver(model: Model, X: ArrayLike, values: Array, valid: Validity = True, *, shift: bool = True) -> Any:

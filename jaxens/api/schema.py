@@ -8,16 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxens.api.frames import is_frame
 from jaxens.api.labels import Classes, find_classes
 from jaxens.api.shift import Shift, feature_shift, target_shift
+from jaxens.api.table import Table, table_of_array, table_of_frame
 from jaxens.core import columns
 from jaxens.core.arrays import per_row
 from jaxens.core.columns import ArrayLike, Validity
 from jaxens.core.data import Data
-from jaxens.core.learner import Learner
+from jaxens.core.learner import Learner, layers
 from jaxens.core.loss import ClassificationLoss, Loss
 from jaxens.core.mesh import fetch_rows, spread_rows
-from jaxens.core.pytree import PyTree, Struct, is_traced, static
+from jaxens.core.pytree import PyTree, Struct, is_at_hand, is_traced, static
 from jaxens.losses import custom, squared_error
 
 
@@ -27,15 +29,16 @@ class Schema(Struct):
     feature_shift: Shift
     target_shift: Shift | None
     classes: Classes | None = static()
-    feature_names: tuple[Any, ...] | None = static()
+    table: Table
+
+    def check(self) -> None:
+        shapes = np.shape(self.feature_shift.high), np.shape(self.feature_shift.low)
+        if shapes[0] != shapes[1] or len(self.table.levels) not in shapes[0]:
+            raise ValueError("the model's columns differ in number from their origins")
 
     def features(self, name: str, X: ArrayLike, counted: Any = None) -> Any:
-        """`X` in the working precision, with columns in the training order."""
-        if self.feature_names is not None and hasattr(X, "columns") and tuple(X.columns) != self.feature_names:
-            if absent := [column for column in self.feature_names if column not in X.columns]:
-                raise ValueError(f"{name} lacks the columns {absent}")
-            X = X[list(self.feature_names)]
-        array, shape = feature_array(name, X, counted), self.feature_shift.high.shape
+        """`X` as learners see it: in the working precision and the training order, with codes for categories."""
+        array, shape = feature_array(name, self.table.as_array(name, X), counted), self.feature_shift.high.shape
         if array.shape[1:] != shape:
             raise ValueError(
                 f"{name} has shape {array.shape}, but the model was fitted to rows of shape {shape}. "
@@ -43,12 +46,13 @@ class Schema(Struct):
                 if len(shape) != array.ndim - 1
                 else f"{name} has {array.shape[1]} columns, but the model was fitted to {shape[0]}"
             )
-        return self.feature_shift.subtract_from(array)
+        return self.table.with_codes(name, array, self.feature_shift.subtract_from(array))
 
     def data(
         self, loss: Loss, X: ArrayLike, y: PyTree, weights: ArrayLike | None, offset: ArrayLike | None, prefix: str = ""
     ) -> tuple[Data, Validity]:
         """Checked data, and whether its traced values are valid. Rows of weight 0 become copies of another row."""
+        X = self.table.as_array(prefix + "X", X)
         n = count_rows(prefix + "X", X, least=1)
         checked_weights, valid = columns.weights(prefix + "weights", weights, n)
         counted = checked_weights > 0
@@ -58,8 +62,9 @@ class Schema(Struct):
         X, y, offset, checked_weights = spread_rows((X, y, offset, checked_weights))
         if is_traced(counted) or not counted.all() or len(X) > n:
             X, y, offset, checked_weights = _hide_uncounted((X, y, offset), checked_weights)
-        data = Data(X, y, checked_weights, offset=offset, n_padding=len(X) - n)
-        return jax.device_put(data), valid & y_valid & offset_valid
+        data = Data(X, y, checked_weights, offset=offset, kinds=self.table.kinds, n_padding=len(X) - n)
+        data = jax.tree.map(lambda leaf: leaf if isinstance(leaf, Array) else jax.device_put(leaf), data)
+        return data, valid & y_valid & offset_valid
 
     def _targets(self, name: str, loss: Loss, y: PyTree, counted: Any) -> tuple[PyTree, Validity]:
         if loss.for_targets(y).score_shape != loss.score_shape:
@@ -77,8 +82,22 @@ class Schema(Struct):
         return jax.tree.map(lambda leaf: _device_targets(name, leaf, loss), y), valid
 
 
+def infer_table(learner: Learner, X: ArrayLike, weights: ArrayLike | None) -> tuple[Table, Any, Validity]:
+    """The table of training data, `X` as an array, and whether its traced categories are valid."""
+    declared = [column for layer in layers(learner) for column in getattr(layer, "categorical", None) or ()]
+
+    def known_weights(n: int) -> np.ndarray:
+        return columns.weights("weights", weights, n)[0] if is_at_hand(weights) and n else np.ones(n)
+
+    if is_frame(X):
+        return *table_of_frame(X, declared, known_weights), True
+    n, array = count_rows("X", X, least=1), _as_numbers("X", X)
+    table = table_of_array(array, declared, known_weights(n))
+    return table, array, not declared or table.check_traced_codes(array, columns.weights("weights", weights, n)[0] > 0)
+
+
 def infer_schema(
-    learner: Learner, loss: Any, X: ArrayLike, y: PyTree, weights: ArrayLike | None
+    learner: Learner, loss: Any, table: Table, X: ArrayLike, y: PyTree, weights: ArrayLike | None
 ) -> tuple[Schema, Loss]:
     """The schema of training data, and the loss with everything that the data decides."""
     n = count_rows("X", X, least=1)
@@ -90,14 +109,14 @@ def infer_schema(
     sampled = np.ones(n, bool) if is_traced(counted) else counted
     X_shift, y_shift = Shift.to(np.zeros(features.shape[1:])), None
     if isinstance(features, np.ndarray):
-        X_shift = feature_shift(features, sampled, learner.allows_shifts)
+        X_shift = feature_shift(features, sampled, learner.allows_shifts, table)
     if loss.translation_invariant:
         y_shift = Shift.to(np.zeros(y.shape[1:]))
         if isinstance(y, np.ndarray):
             numbers = columns.as_numbers("y", y)
             usable = sampled & columns.is_finite(numbers).reshape(n, -1).all(1)
             y_shift = target_shift(numbers, usable, learner.allows_shifts) if usable.any() else y_shift
-    return Schema(X_shift, y_shift, classes, tuple(X.columns) if hasattr(X, "columns") else None), loss
+    return Schema(X_shift, y_shift, classes, table), loss
 
 
 def continued_loss(loss: Any, earlier: Loss, y: PyTree, n: int) -> Loss:
@@ -113,7 +132,7 @@ def continued_loss(loss: Any, earlier: Loss, y: PyTree, n: int) -> Loss:
 
 def count_rows(name: str, X: ArrayLike, *, least: int = 0) -> int:
     if hasattr(X, "toarray"):
-        raise TypeError(f"{name} is a sparse matrix; pass {name}.toarray()")
+        raise TypeError(f"{name} is a sparse matrix; pass {name}.toarray(), after TruncatedSVD if that is too large")
     shape = X.shape if hasattr(X, "shape") else columns.as_array(name, X).shape
     if len(shape) < 2 or 0 in shape[1:]:
         hint = f"use {name}[:, None] for one column, or {name}[None] for one row"
@@ -125,7 +144,7 @@ def count_rows(name: str, X: ArrayLike, *, least: int = 0) -> int:
 
 def feature_array(name: str, X: ArrayLike, counted: Any) -> Any:
     count_rows(name, X)
-    array, dtype = columns.as_numbers(name, X), jnp.result_type(float)
+    array, dtype = _as_numbers(name, X), jnp.result_type(float)
     if isinstance(array, np.ndarray) and array.dtype.kind == "f" and not np.can_cast(array.dtype, dtype):
         largest = jnp.finfo(dtype).max
         fits = ~(((array > largest) | (array < -largest)) & np.isfinite(array)).reshape(len(array), array[:1].size).any(
@@ -134,6 +153,13 @@ def feature_array(name: str, X: ArrayLike, counted: Any) -> Any:
         rule = f"within the range of {dtype} (rescale it, or set jax_enable_x64)"
         columns.require(name, rule, fits if counted is None or is_traced(counted) else fits | ~counted, array)
     return array
+
+
+def _as_numbers(name: str, X: ArrayLike) -> Any:
+    try:
+        return columns.as_numbers(name, X)
+    except TypeError as error:
+        raise TypeError(f"{error}. For text or dates, pass a data frame.") from error
 
 
 def target_arrays(name: str, y: PyTree, n: int) -> PyTree:

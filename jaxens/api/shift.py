@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxens.api.table import Table
 from jaxens.core.pytree import Struct, is_traced
 
 _SAMPLE_SIZE = 10_000
@@ -42,7 +43,7 @@ class Shift(Struct):
         return (high - self.high[None]) + (low - self.low[None])
 
 
-def feature_shift(X: np.ndarray, counted: np.ndarray, allowed: bool) -> Shift:
+def feature_shift(X: np.ndarray, counted: np.ndarray, allowed: bool, table: Table) -> Shift:
     """Shift the columns in which rounding merges values, such as timestamps, unless that would merge others."""
     dtype = jnp.result_type(float)
     origin = np.zeros(X.shape[1:])
@@ -52,14 +53,14 @@ def feature_shift(X: np.ndarray, counted: np.ndarray, allowed: bool) -> Shift:
     sample = X[np.random.default_rng(0).choice(rows, _SAMPLE_SIZE) if len(rows) > _SAMPLE_SIZE else rows]
     for index, column in enumerate(sample.T):
         values = _finite_distinct(column)
-        if _count_rounded(values) >= 0.99 * len(values):
+        if table.levels[index] is not None or _count_rounded(values) >= 0.99 * len(values):
             continue
         centre = Shift.to(values[len(values) // 2]).origin
         if allowed and _separates_more(_finite_distinct(X[rows, index]), centre):
             origin[index] = centre
         if _count_rounded(values - origin[index]) < min(len(values) / 2, 1000):
             warnings.warn(
-                f"{dtype} merges most of the distinct values in column {index} of X. "
+                f"{dtype} merges most of the distinct values in column {table.labels[index]!r} of X. "
                 "Centre or rescale that column, or set jax_enable_x64.",
                 stacklevel=6,
             )

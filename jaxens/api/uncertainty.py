@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxens.api.model import Model, deliver, inputs_for, unwrap
+from jaxens.api.model import Model, deliver, inputs_for, no_rows, unwrap
 from jaxens.api.placement import map_rows, needs_mapping
 from jaxens.core import settings
 from jaxens.core.blocks import map_row_blocks
@@ -70,12 +69,8 @@ def predict_quantiles(model: Model, X: ArrayLike, levels: Number | Sequence[floa
 
 
 def has_quantiles(model: Model) -> bool:
-    learner = model.learner.unwrap(model.params, _no_rows(model))[0]
+    learner = model.learner.unwrap(model.params, no_rows(model))[0]
     return isinstance(learner, Replicate) and isinstance(getattr(learner.learner, "learner", None), LeafTargets)
-
-
-def _no_rows(model: Model) -> Array:
-    return jnp.zeros((0, *model._schema.feature_shift.high.shape))
 
 
 def _quantiles(question: tuple[Model, Array], X: ArrayLike) -> Any:

@@ -125,5 +125,16 @@ def _flip_negatives(bits: Array) -> Array:
     return jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
 
 
+def check_indices(what: str, indices: Any, size: int) -> None:
+    indices = np.asarray(indices)
+    if indices.dtype.kind not in "iu" or not 0 <= int(indices.min(initial=0)) <= int(indices.max(initial=0)) < size:
+        raise ValueError(f"{what} must be whole numbers from 0 to {size - 1}")
+
+
+def check_width(X: Array, n_features: int) -> None:
+    if X.shape[1] != n_features:
+        raise ValueError(f"these parameters are for {n_features} columns, not {X.shape[1]}")
+
+
 def next_power_of_two(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()

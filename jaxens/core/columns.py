@@ -32,8 +32,6 @@ def as_array(name: str, value: ArrayLike) -> Any:
 
 def as_numbers(name: str, value: ArrayLike) -> Any:
     array = as_array(name, value)
-    if array.dtype == object and hasattr(value, "columns"):
-        return np.stack([as_numbers(f"column {title!r} of {name}", value[title]) for title in value.columns], 1)
     if array.dtype == object:
         try:
             return array.astype(float)

@@ -9,6 +9,7 @@ from jax import Array
 from jaxens.core.arrays import divide
 from jaxens.core.columns import known
 from jaxens.core.groups import Row, sum_over_all
+from jaxens.core.kinds import Kinds
 from jaxens.core.line_search import LineSearch
 from jaxens.core.loss import Loss, best_constants
 from jaxens.core.pytree import PyTree, Struct, static
@@ -27,6 +28,7 @@ class Data(Struct):
         groups: Codes from 0 to n - 1 of the rows that resampling must keep together.
         validation: Held-out data, which a transform treats as it treats `X` and `y`.
         line_search: In a boosting round, the true loss, on which a learner with leaves can refit them.
+        kinds: The columns' names and categories, or None if they are numeric and have no names.
         n_padding: How many of the last rows, of weight 0, only even out the shards of a mesh.
         is_complete: For `prepare`: `X` is known to hold no NaN, though it may be traced.
     """
@@ -39,12 +41,18 @@ class Data(Struct):
     groups: Array | None = None
     validation: "Data | None" = None
     line_search: LineSearch | None = None
+    kinds: Kinds | None = None
     n_padding: int = static(default=0)
     is_complete: bool = static(default=False)
 
-    def map_features(self, fn: Callable[[Array], Array]) -> "Data":
-        """Apply `fn` to the training and the validation features."""
-        return self.replace(X=fn(self.X), validation=self.validation and self.validation.map_features(fn))
+    @property
+    def column_kinds(self) -> Kinds:
+        return self.kinds or Kinds((0,) * self.X.shape[1])
+
+    def map_features(self, fn: Callable[[Array], Array], kinds: Kinds | None = None) -> "Data":
+        """Apply `fn` to the training and the validation features, which are then of these `kinds`."""
+        validation = self.validation and self.validation.map_features(fn, kinds)
+        return self.replace(X=fn(self.X), kinds=kinds, validation=validation)
 
     def best_constant(self, loss: Loss) -> Array:
         """The score that minimises the loss, when the offset is added to it. It is 0 if the loss couples rows."""

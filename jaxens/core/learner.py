@@ -1,11 +1,12 @@
 """The learner protocol."""
 
 import abc
+import inspect
 import math
 import warnings
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import partial, wraps
+from typing import Any, ParamSpec
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,7 @@ from jaxens.core.mesh import by_row
 from jaxens.core.pytree import PyTree, Recipe, count_bytes
 
 _MOST_STATES_KEPT = 25
+_Arguments = ParamSpec("_Arguments")
 
 
 class Learner(Recipe, abc.ABC):
@@ -190,7 +192,9 @@ def continuing(learner: Learner, earlier: Learner, params: PyTree) -> tuple[Lear
 
 def prepare(learner: Learner, data: Data, *, is_complete: bool = False) -> PyTree:
     """Call `learner.prepare` with the targets hidden, so that no fold can learn from another's."""
-    return learner.prepare(Data(data.X, None, data.weights, groups=data.groups, is_complete=is_complete))
+    return learner.prepare(
+        Data(data.X, None, data.weights, groups=data.groups, kinds=data.kinds, is_complete=is_complete)
+    )
 
 
 def handed_to(learner: Learner, data: Data) -> Data:
@@ -209,6 +213,33 @@ def warn_if_light(weights: Array, what: object) -> None:
             "them to a mean of 1.",
             stacklevel=6,
         )
+
+
+def layers(learner: Learner) -> Iterator[Learner]:
+    """The learner and all those inside it, but for those of fitted models."""
+    yield learner
+    for value in vars(learner).values():
+        for inner in value if isinstance(value, tuple) else (value,):
+            if isinstance(inner, Learner):
+                yield from layers(inner)
+
+
+def factory(make: Callable[_Arguments, Learner]) -> Callable[_Arguments, Learner]:
+    """Note on each learner the call that made it, so that scikit-learn can make it again with other settings."""
+    signature = inspect.signature(make)
+
+    @wraps(make)
+    def noting(*arguments: _Arguments.args, **settings: _Arguments.kwargs) -> Learner:
+        learner, call = make(*arguments, **settings), signature.bind(*arguments, **settings)
+        call.apply_defaults()
+        given = dict(call.arguments)
+        for name, parameter in signature.parameters.items():
+            if parameter.kind == parameter.VAR_KEYWORD:
+                given |= given.pop(name)
+        vars(learner)["_call"] = noting, given
+        return learner
+
+    return noting
 
 
 def checked_learner(learner: Any, name: str = "learner") -> Learner:

@@ -50,6 +50,9 @@ class Struct:
         """A copy with the given fields changed."""
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]
 
+    def check(self) -> None:
+        """Raise `ValueError` if the arrays, which come from a file and may be stacks, do not fit together."""
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({_arguments(self)})"
 

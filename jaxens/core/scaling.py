@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxens.core.arrays import divide, per_row
+from jaxens.core.arrays import check_indices, divide, per_row
 from jaxens.core.data import Data
+from jaxens.core.kinds import Kinds
 from jaxens.core.loss import ClassificationLoss, Loss
 from jaxens.core.pytree import Struct, is_traced, static
 from jaxens.core.sums import total, weighted, weighted_mean_or_zero
@@ -24,11 +25,35 @@ class Gaps(Struct):
         return cls(is_traced(X) or bool(np.isnan(np.asarray(X)).any()))
 
 
+class OneHot(Struct):
+    """Which columns are categorical, and the `column` and `code` that each indicator stands for."""
+
+    is_categorical: Array
+    column: Array
+    code: Array
+
+    @classmethod
+    def of(cls, kinds: Kinds) -> Self:
+        counts, size = (
+            kinds.of_each(kinds.usable_levels),
+            int(np.sort(kinds.usable_levels)[-kinds.n_categorical :].sum()),
+        )
+        ends, place = jnp.cumsum(counts), jnp.arange(size)
+        column = jnp.minimum(jnp.searchsorted(ends, place, "right"), len(counts) - 1)
+        return cls(counts > 0, column, jnp.where(place < ends[-1], place - (ends - counts)[column], -1))
+
+    def check(self) -> None:
+        check_indices("the columns of indicators", self.column, self.is_categorical.shape[-1])
+
+    def indicators(self, X: Array) -> Array:
+        return (X[:, self.column] == self.code[None]) & (self.code >= 0)[None]
+
+
 class Scaler(Struct):
     """Weighted statistics of each column's finite values.
 
     Attributes:
-        scale: The standard deviation about `centre`, and 0 for a column that does not vary.
+        scale: The standard deviation about `centre`, and 0 for a column that is constant or categorical.
         gap_share: The share of NaN.
         indicates: Whether `features` appends an indicator of NaN for each column.
     """
@@ -39,11 +64,15 @@ class Scaler(Struct):
     high: Array
     gap_share: Array
     indicates: bool = static()
+    one_hot: OneHot | None = None
 
     @classmethod
-    def fit(cls, X: Array, weights: Array, gaps: Gaps | None = None, *, centred: bool = True) -> Self:
+    def fit(
+        cls, X: Array, weights: Array, kinds: Kinds | None, gaps: Gaps | None = None, *, centred: bool = True
+    ) -> Self:
         live = per_row(weights > 0, X)
-        known = live & jnp.isfinite(X)
+        one_hot = OneHot.of(kinds) if kinds is not None and kinds.n_categorical else None
+        known = live & jnp.isfinite(X) & (True if one_hot is None else ~one_hot.is_categorical[None])
         low, high = (
             lax.stop_gradient(jnp.where(known.any(0), end, 0))
             for end in (jnp.where(known, X, jnp.inf).min(0), jnp.where(known, X, -jnp.inf).max(0))
@@ -56,12 +85,17 @@ class Scaler(Struct):
         variance = total(shares * divide(jnp.where(known, X - centre[None], 0), reach[None]) ** 2)
         scale = jnp.where(variance > 0, jnp.sqrt(jnp.where(variance > 0, variance, 1)) * reach, 0)
         gap_share = jnp.where((live & ~jnp.isnan(X)).any(0), weighted_mean_or_zero(jnp.isnan(X), weights), 0)
-        return cls(centre, scale, low, high, gap_share, gaps is not None and gaps.possible)
+        return cls(centre, scale, low, high, gap_share, gaps is not None and gaps.possible, one_hot)
+
+    @property
+    def n_levels(self) -> int:
+        return 0 if self.one_hot is None else self.one_hot.code.shape[-1]
 
     @property
     def n_varying(self) -> Array:
-        """How many of `features` are not always 0."""
-        return jnp.sum(self.scale > 0) + self.indicates * jnp.sum(self.gap_share > 0)
+        """How many of `features` are not always 0, with a categorical column as one."""
+        n_categorical = 0 if self.one_hot is None else jnp.sum(self.one_hot.is_categorical)
+        return jnp.sum(self.scale > 0) + n_categorical + self.indicates * jnp.sum(self.gap_share > 0)
 
     def filled(self, X: Array) -> Array:
         """NaN becomes the centre, and an infinity the last finite training value on its side."""
@@ -69,18 +103,20 @@ class Scaler(Struct):
         return jnp.where(jnp.isnan(X), self.centre[None], jnp.where(jnp.isinf(X), ends, X))
 
     def standardized(self, X: Array) -> Array:
-        """Values that are not finite stay as they are."""
-        return jnp.where(jnp.isfinite(X), divide(self.filled(X) - self.centre[None], self.scale[None]), X)
+        """Codes, and values that are not finite, stay as they are."""
+        is_number = jnp.isfinite(X) & (True if self.one_hot is None else ~self.one_hot.is_categorical[None])
+        return jnp.where(is_number, divide(self.filled(X) - self.centre[None], self.scale[None]), X)
 
     def features(self, X: Array) -> Array:
-        """(rows, features): the filled and standardised columns, and then their indicators."""
+        """(rows, features): the filled and standardised columns, the levels' indicators, and those of NaN."""
         blocks = [divide(self.filled(X) - self.centre[None], self.scale[None])]
+        blocks += [] if self.one_hot is None else [self.one_hot.indicators(X)]
         blocks += [jnp.isnan(X) & (self.gap_share > 0)[None]] * self.indicates
         return jnp.concatenate([block.reshape(len(X), -1) for block in blocks], 1)
 
     def units(self) -> Array:
         """What 1 in each of `features` is in the units of `X`."""
-        return jnp.pad(self.scale.ravel(), (0, self.indicates * self.scale.size), constant_values=1)
+        return jnp.pad(self.scale.ravel(), (0, self.n_levels + self.indicates * self.scale.size), constant_values=1)
 
 
 def score_units(loss: Loss, data: Data, start: Array) -> Array:

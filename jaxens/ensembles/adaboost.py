@@ -14,7 +14,7 @@ from jaxens.core import settings
 from jaxens.core.arrays import divide, pad_rows, per_row
 from jaxens.core.blocks import map_row_blocks
 from jaxens.core.data import Data
-from jaxens.core.learner import Learner, SteppedLearner, checked_learner, predict_by_row, scan_until
+from jaxens.core.learner import Learner, SteppedLearner, checked_learner, factory, predict_by_row, scan_until
 from jaxens.core.loss import ClassificationLoss, Loss
 from jaxens.core.pytree import PyTree, Struct, static
 from jaxens.core.settings import Number
@@ -247,6 +247,7 @@ def _tallier(params: FittedVotes, predictions: Array) -> Callable[[Array | int],
     return tally
 
 
+@factory
 def adaboost(learner: Learner, *, n_rounds: int = 100, learning_rate: Number = 1.0) -> Learner:
     """Fit `learner` again and again, each time giving more weight to the rows that it got wrong.
 

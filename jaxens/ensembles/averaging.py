@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxens.core import settings
 from jaxens.core.data import Data
-from jaxens.core.learner import Learner
+from jaxens.core.learner import Learner, factory
 from jaxens.core.loss import Loss
 from jaxens.core.pytree import PyTree, Struct, static
 from jaxens.core.settings import Number
@@ -57,6 +57,7 @@ class Averaging(Committee):
         return ballots.count(self.combine, self.ask_members(params.members, X, ballot), weights, loss)
 
 
+@factory
 def averaging(
     learners: Sequence[Learner], *, weights: Number | Sequence[float] | None = None, combine: str = "mean"
 ) -> Learner:
@@ -76,6 +77,7 @@ def averaging(
     return Averaging(members, checked, ballots.checked_combine(combine))
 
 
+@factory
 def voting(learners: Sequence[Learner], *, weights: Number | Sequence[float] | None = None) -> Learner:
     """Predict each class's share of the members' decisions: `averaging` with `combine="vote"`.
 

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxens.core import settings
 from jaxens.core.data import Data
-from jaxens.core.learner import Learner, warn_if_light
+from jaxens.core.learner import Learner, factory, warn_if_light
 from jaxens.core.loss import Loss
 from jaxens.core.pytree import spell, static
 from jaxens.core.settings import Number
@@ -51,6 +51,7 @@ class BayesianAveraging(Stacking):
         return spell(bayesian_averaging, self.learners, **vars(self.meta), folds=self.given_folds)
 
 
+@factory
 def bayesian_averaging(
     learners: Sequence[Learner],
     *,

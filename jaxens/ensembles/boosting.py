@@ -18,6 +18,7 @@ from jaxens.core.learner import (
     Learner,
     SteppedLearner,
     checked_learner,
+    factory,
     handed_to,
     predict_by_row,
     scan_until,
@@ -270,6 +271,7 @@ def _settle(state: _State, step_sizes: Array, losses: list[Array], n_rounds: int
     return start, jnp.where((index < state.best_round)[:, None], pad_rows(step_sizes, n_rounds), 0), histories
 
 
+@factory
 def boosting(
     learner: Learner,
     *,

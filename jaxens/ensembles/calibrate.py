@@ -8,7 +8,7 @@ from jax import Array, lax
 from jaxens.core import newton, settings
 from jaxens.core.arrays import divide, running_count, take, take_rows
 from jaxens.core.data import Data
-from jaxens.core.learner import Learner, checked_learner, warn_if_light
+from jaxens.core.learner import Learner, checked_learner, factory, warn_if_light
 from jaxens.core.loss import ClassificationLoss, Loss
 from jaxens.core.pytree import Struct, spell
 from jaxens.core.sums import segment_totals, total, weighted_mean_or_zero
@@ -157,6 +157,7 @@ class Calibrate(Stacking):
         return spell(calibrate, self.learners[0], method=method, folds=self.given_folds, refit=self.refit)
 
 
+@factory
 def calibrate(
     learner: Learner, *, method: str = "affine", folds: FoldsLike | None = None, refit: bool = True
 ) -> Learner:

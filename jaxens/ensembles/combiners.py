@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxens.core import settings
 from jaxens.core.arrays import divide
 from jaxens.core.data import Data
-from jaxens.core.learner import Learner
+from jaxens.core.learner import Learner, factory
 from jaxens.core.loss import Loss
 from jaxens.core.pytree import Struct, static
 from jaxens.core.settings import Number
@@ -125,6 +125,7 @@ class InverseError(Combiner):
         super().review(params, data, loss)
 
 
+@factory
 def greedy(*, n_rounds: int = 50) -> Learner:
     """Forward selection with replacement (Caruana and others, 2004), for `X` of shape (n, members, ...).
 
@@ -133,6 +134,7 @@ def greedy(*, n_rounds: int = 50) -> Learner:
     return Greedy(settings.count("n_rounds", n_rounds))
 
 
+@factory
 def inverse_error(*, power: Number = 1.0) -> Learner:
     """Weights in proportion to `1 / mean loss ** power`, for `X` of shape (n, members, ...).
 

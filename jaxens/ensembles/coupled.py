@@ -18,7 +18,7 @@ def descent_targets(loss: Loss, scores: Array, data: Data) -> Data:
     """Each row's negative gradient, for a unit of its weight."""
     gradient = jax.grad(loss.mean)(scores, data.y, data.weights)
     targets = -divide(gradient, data.weights) * total(data.weights)
-    return Data(data.X, targets, data.weights, jnp.ones_like(targets), groups=data.groups)
+    return Data(data.X, targets, data.weights, jnp.ones_like(targets), groups=data.groups, kinds=data.kinds)
 
 
 def step_size_along(loss: Loss, scores: Array, direction: Array, data: Data, rate: Array) -> Array:
@@ -31,6 +31,8 @@ def step_size_along(loss: Loss, scores: Array, direction: Array, data: Data, rat
     slope, bend = jax.jvp(jax.grad(height), (zero,), (jnp.ones_like(rate),))
     reach = jnp.where(data.weights > 0, jnp.abs(direction), 0).max()
     size = rate * jnp.where(bend > 0, divide(-slope, bend), divide(-jnp.sign(slope), reach))
+    # A step backwards would turn a monotone member round.
+    size = jnp.maximum(size, 0)
     return size * _share_that_lowers(height, lax.stop_gradient(size))
 
 

@@ -3,7 +3,7 @@
 from jax import Array
 
 from jaxens.core.data import Data
-from jaxens.core.learner import Learner, checked_learner
+from jaxens.core.learner import Learner, checked_learner, factory
 from jaxens.core.loss import Loss
 from jaxens.core.pytree import spell
 from jaxens.ensembles.folded import Folded, FoldFits, FoldsLike, fold_settings
@@ -30,6 +30,7 @@ class CrossFit(Folded):
         return spell(cross_fit, self.learners[0], folds=self.given_folds)
 
 
+@factory
 def cross_fit(learner: Learner, *, folds: FoldsLike = 5) -> Learner:
     """Fit `learner` once for each fold, and predict the pool of those fits. `folds` is as in `stacking`.
 

@@ -127,7 +127,7 @@ class Folded(Committee, SteppedLearner):
             # Rows that were never held out are copies of one that was, as rows of weight 0 always are.
             copied = jax.tree.map(lambda leaf: leaf[row], data.replace(validation=None))
             data = copied.replace(weights=weights, validation=data.validation)
-            held_out = data.replace(X=predictions[test.argmax(0)[row], :, row], validation=validation)
+            held_out = data.replace(X=predictions[test.argmax(0)[row], :, row], kinds=None, validation=validation)
         shown = jax.vmap(loss.with_offset, (1, None), 1)(held_out.X, held_out.offset)
         is_held_out = held_out.weights > 0
         fits = fits.replace(

@@ -106,6 +106,7 @@ class MixtureOfExperts(Committee, SteppedLearner):
             y=jnp.tile(jnp.arange(n_experts, dtype=float), n_rows),
             weights=(shares * data.weights[None]).T.ravel(),
             groups=jnp.repeat(jnp.arange(n_rows, dtype=jnp.int32) if data.groups is None else data.groups, n_experts),
+            kinds=data.kinds,
         )
 
     def review(self, params: FittedMixture, data: Data, loss: Loss) -> None:
@@ -127,7 +128,7 @@ class MixtureOfExperts(Committee, SteppedLearner):
 def _clusters(key: Array, data: Data, n_clusters: int) -> Array:
     """Soft k-means from random rows. Experts that began with equal shares would stay equal."""
     X, weights = lax.stop_gradient((data.X, data.weights))
-    features, units = Scaler.fit(X, weights).features(X), Units.of(weights, None)
+    features, units = Scaler.fit(X, weights, data.kinds).features(X), Units.of(weights, None)
     is_centre = units.reweight(choose(key, units, jnp.minimum(n_clusters, units.count))) > 0
     rows, n_found = true_positions(is_centre, n_clusters)
 

@@ -54,4 +54,4 @@ def pseudo_residuals(search: LineSearch, data: Data, *, order: int) -> Data:
     curvature = search.curvature if search.curvature.ndim == 1 else search.curvature.mean(1)
     curvature = curvature if order == 2 else jnp.ones_like(curvature)
     targets = -search.gradient / per_row(curvature, search.gradient)
-    return Data(data.X, targets, data.weights, curvature, None, data.groups, None, search)
+    return Data(data.X, targets, data.weights, curvature, None, data.groups, None, search, data.kinds)

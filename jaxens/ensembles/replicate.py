@@ -11,7 +11,7 @@ from jaxens.core import settings
 from jaxens.core.arrays import per_row
 from jaxens.core.blocks import map_in_blocks, map_row_blocks
 from jaxens.core.data import Data
-from jaxens.core.learner import Learner, SteppedLearner, checked_learner
+from jaxens.core.learner import Learner, SteppedLearner, checked_learner, factory
 from jaxens.core.loss import Loss
 from jaxens.core.mesh import by_member
 from jaxens.core.pytree import PyTree, Struct, count_bytes, static
@@ -133,6 +133,7 @@ class Replicate(Wrapper, SteppedLearner):
         return ballots.of_predictions(self.combine, self.predict_members(params, X), loss)
 
 
+@factory
 def replicate(learner: Learner, *, n_members: int = 100, combine: str = "mean") -> Learner:
     """Fit `learner` under `n_members` different keys, and combine the fits.
 
@@ -145,6 +146,7 @@ def replicate(learner: Learner, *, n_members: int = 100, combine: str = "mean") 
     return Replicate(checked_learner(learner), settings.count("n_members", n_members), ballots.checked_combine(combine))
 
 
+@factory
 def bagging(learner: Learner, *, n_members: int = 100, combine: str = "mean") -> Learner:
     """Fit `learner` to `n_members` bootstrap samples: `replicate(bootstrap(learner))`.
 

@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxens.core import settings
 from jaxens.core.data import Data
-from jaxens.core.learner import Learner, checked_learner
+from jaxens.core.learner import Learner, checked_learner, factory
 from jaxens.core.loss import ClassificationLoss, Loss
 from jaxens.core.pytree import PyTree, static
 from jaxens.core.settings import Number
@@ -67,6 +67,7 @@ def class_codes(data: Data, loss: Loss, who: str) -> Array:
     return jnp.round(y).astype(jnp.int32)
 
 
+@factory
 def bootstrap(learner: Learner, *, kind: str = "uniform") -> Learner:
     """Fit `learner` to a bootstrap sample of the rows, or of the `groups` if there are any.
 
@@ -76,6 +77,7 @@ def bootstrap(learner: Learner, *, kind: str = "uniform") -> Learner:
     return Bootstrap(checked_learner(learner), settings.choice("kind", kind, _draws.KINDS))
 
 
+@factory
 def subsample(learner: Learner, *, fraction: Number = 0.5) -> Learner:
     """Fit `learner` to a `fraction` of the rows, or of the `groups`, drawn without replacement."""
     return Subsample(checked_learner(learner), settings.fraction("fraction", fraction))

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxens.core.data import Data
-from jaxens.core.learner import Learner, checked_learner
+from jaxens.core.learner import Learner, checked_learner, factory
 from jaxens.core.loss import Loss
 from jaxens.core.pytree import PyTree, spell
 from jaxens.ensembles.combiners import Best
@@ -71,6 +71,7 @@ def _take(stack: PyTree, index: Array | int) -> PyTree:
     return jax.tree.map(lambda leaf: jnp.asarray(leaf)[index], stack)
 
 
+@factory
 def selection(learners: Sequence[Learner], *, folds: FoldsLike | None = None) -> Learner:
     """The learner with the least loss on held-out rows, fitted to all the training rows. A tie goes to the first.
 

@@ -7,7 +7,7 @@ from jax import Array, lax
 from jaxens.core import newton
 from jaxens.core.arrays import divide, matmul
 from jaxens.core.data import Data
-from jaxens.core.learner import Learner
+from jaxens.core.learner import Learner, factory
 from jaxens.core.loss import Loss
 from jaxens.core.pytree import PyTree
 from jaxens.ensembles.combiners import Combiner, blend
@@ -65,6 +65,7 @@ def _best_on_simplex(start: Array, gradient: Array, hessian: Array) -> Array:
     return lax.while_loop(is_moving, move, (jnp.int32(0), start, gradient, jnp.ones((), start.dtype)))[1]
 
 
+@factory
 def simplex() -> Learner:
     """The weights, not negative and adding up to 1, that minimise the loss of the members' pooled predictions.
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxens.core.data import Data
-from jaxens.core.learner import Learner, checked_learner, handed_to, prepare
+from jaxens.core.learner import Learner, checked_learner, factory, handed_to, prepare
 from jaxens.core.loss import Loss
 from jaxens.core.pytree import PyTree, Struct, spell, static
 from jaxens.ensembles.combiners import Combiner, FittedBlend, mean_losses
@@ -44,6 +44,8 @@ class Stacking(Folded):
     def conclude(self, key: Array, fits: FoldFits, held_out: Data, data: Data, loss: Loss) -> FittedStack:
         member_losses = mean_losses(held_out, loss)
         inputs = held_out.replace(X=self._meta_features(held_out.X, data.X, loss))
+        if self.passthrough and data.kinds is not None:
+            inputs = inputs.replace(kinds=data.kinds.after(held_out.X[0].size))
         if held_out.validation is not None and data.validation is not None:
             features = self._meta_features(held_out.validation.X, data.validation.X, loss)
             inputs = inputs.replace(validation=held_out.validation.replace(X=features))
@@ -86,6 +88,7 @@ class Stacking(Folded):
         return jnp.concatenate([each.reshape(len(X), -1) for each in (predictions, X)[: 1 + self.passthrough]], 1)
 
 
+@factory
 def stacking(
     learners: Sequence[Learner],
     *,

@@ -3,7 +3,7 @@
 from jax import Array
 
 from jaxens.core.data import Data
-from jaxens.core.learner import Learner, checked_learner, prepare
+from jaxens.core.learner import Learner, checked_learner, factory, prepare
 from jaxens.core.loss import Loss
 from jaxens.core.pytree import PyTree, Struct
 from jaxens.core.scaling import Scaler
@@ -24,7 +24,7 @@ class Standardize(View):
         return self._around(earlier, params.params, scaler=params.scaler)
 
     def _scaler(self, data: Data) -> Scaler:
-        return self.scaler or Scaler.fit(data.X, data.weights)
+        return self.scaler or Scaler.fit(data.X, data.weights, data.kinds)
 
     def prepare(self, data: Data) -> tuple[()]:
         return ()
@@ -35,10 +35,10 @@ class Standardize(View):
     combines_members = False
 
     def view(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> tuple[PyTree, Data]:
-        data = data.map_features(self._scaler(data).standardized)
+        data = data.map_features(self._scaler(data).standardized, data.kinds)
         return None if prepared is None else prepare(self.learner, data), data
 
-    def wrap(self, key: Array, params: PyTree, data: Data) -> FittedStandardize:
+    def wrap(self, key: Array, params: PyTree, data: Data, loss: Loss) -> FittedStandardize:
         return FittedStandardize(self._scaler(data), params)
 
     def review(self, params: FittedStandardize, data: Data, loss: Loss) -> None:
@@ -54,6 +54,7 @@ class Standardize(View):
         return self.learner.unwrap(params.params, params.scaler.standardized(X))
 
 
+@factory
 def standardize(learner: Learner) -> Learner:
-    """Fit `learner` to columns with weighted mean 0 and variance 1. NaN and infinities stay; a constant becomes 0."""
+    """Fit `learner` to columns with weighted mean 0 and variance 1. NaN, infinities and categories stay as they are."""
     return Standardize(checked_learner(learner))

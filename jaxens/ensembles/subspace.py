@@ -5,8 +5,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxens.core import settings
+from jaxens.core.arrays import check_indices, check_width
 from jaxens.core.data import Data
-from jaxens.core.learner import Learner, checked_learner
+from jaxens.core.learner import Learner, checked_learner, factory
 from jaxens.core.loss import Loss
 from jaxens.core.pytree import PyTree, Struct, static
 from jaxens.core.settings import FeatureCount
@@ -18,6 +19,14 @@ class FittedSubspace(Struct):
 
     columns: Array
     params: PyTree
+    n_features: int = static()
+
+    def check(self) -> None:
+        check_indices("the chosen columns", self.columns, self.n_features)
+
+    def narrowed(self, X: Array) -> Array:
+        check_width(X, self.n_features)
+        return X[:, self.columns]
 
 
 class Subspace(View):
@@ -29,23 +38,23 @@ class Subspace(View):
 
     def view(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> tuple[PyTree, Data]:
         columns = self._columns(key, data)
-        narrowed = data.map_features(lambda X: X[:, columns])
+        narrowed = data.map_features(lambda X: X[:, columns], data.column_kinds.select(columns))
         return None if prepared is None else self.learner.select_columns(prepared, columns, narrowed), narrowed
 
-    def wrap(self, key: Array, params: PyTree, data: Data) -> FittedSubspace:
-        return FittedSubspace(self._columns(key, data), params)
+    def wrap(self, key: Array, params: PyTree, data: Data, loss: Loss) -> FittedSubspace:
+        return FittedSubspace(self._columns(key, data), params, data.X.shape[1])
 
     def review(self, params: FittedSubspace, data: Data, loss: Loss) -> None:
         self.learner.review(params.params, data, loss)
 
     def predict(self, params: FittedSubspace, X: Array) -> Array:
-        return self.learner.predict(params.params, X[:, params.columns])
+        return self.learner.predict(params.params, params.narrowed(X))
 
     def predict_scores(self, params: FittedSubspace, X: Array, loss: Loss) -> Array:
-        return self.learner.predict_scores(params.params, X[:, params.columns], loss)
+        return self.learner.predict_scores(params.params, params.narrowed(X), loss)
 
     def unwrap(self, params: FittedSubspace, X: Array) -> tuple[Learner, PyTree, Array]:
-        return self.learner.unwrap(params.params, X[:, params.columns])
+        return self.learner.unwrap(params.params, params.narrowed(X))
 
     def _columns(self, key: Array, data: Data) -> Array:
         if self.columns is not None:
@@ -56,6 +65,7 @@ class Subspace(View):
         )
 
 
+@factory
 def subspace(learner: Learner, *, max_features: FeatureCount | None = 0.5) -> Learner:
     """Fit `learner` to some of the columns, drawn once: a count, a fraction, `"sqrt"` or `"third"`."""
     return Subspace(checked_learner(learner), settings.feature_count(max_features))

@@ -58,7 +58,7 @@ class View(Wrapper):
     def view(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> tuple[PyTree, Data]:
         """The preparation and data that the inner learner sees. If `prepared` is None, only the data is wanted."""
 
-    def wrap(self, key: Array, params: PyTree, data: Data) -> PyTree:
+    def wrap(self, key: Array, params: PyTree, data: Data, loss: Loss) -> PyTree:
         """This learner's parameters, from the inner learner's."""
         return params
 
@@ -69,12 +69,12 @@ class View(Wrapper):
 
     def fit(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> PyTree:
         own, inner = jax.random.split(key)
-        return self.wrap(own, self.learner.fit(inner, *self.view(own, prepared, data, loss), loss), data)
+        return self.wrap(own, self.learner.fit(inner, *self.view(own, prepared, data, loss), loss), data, loss)
 
     def fit_predict(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> tuple[PyTree, Array]:
         own, inner = jax.random.split(key)
         params, predictions = self.learner.fit_predict(inner, *self.view(own, prepared, data, loss), loss)
-        return self.wrap(own, params, data), predictions
+        return self.wrap(own, params, data, loss), predictions
 
     def row_weights(self, key: Array, data: Data, loss: Loss) -> Array:
         own, inner = jax.random.split(key)
@@ -105,4 +105,4 @@ class View(Wrapper):
 
     def finish(self, state: PyTree, pieces: PyTree, data: Data, loss: Loss) -> PyTree:
         own, inner = state
-        return self.wrap(own, self.learner.finish(inner, pieces, self.view(own, None, data, loss)[1], loss), data)
+        return self.wrap(own, self.learner.finish(inner, pieces, self.view(own, None, data, loss)[1], loss), data, loss)

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxens.core.data import Data
-from jaxens.core.learner import Learner
+from jaxens.core.learner import Learner, factory
 from jaxens.core.loss import Loss
 from jaxens.learners.leaves import LeafLearner, check_leaf_values, fit_leaves
 
@@ -22,6 +22,7 @@ class Constant(LeafLearner):
         return jnp.broadcast_to(params, (len(X), *params.shape))
 
 
+@factory
 def constant() -> Learner:
     """The one prediction that minimises the loss: the mean, the class frequencies, the quantiles."""
     return Constant()

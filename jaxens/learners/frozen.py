@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxens.core.data import Data
-from jaxens.core.learner import Learner
+from jaxens.core.learner import Learner, factory
 from jaxens.core.loss import Loss
 from jaxens.core.pytree import as_pytree_function, spell
 from jaxens.learners.user import check_prediction_shape
@@ -29,6 +29,7 @@ class Frozen(Learner):
         return spell(frozen, self.predict_fn) if learner is None else f"frozen(<fitted {learner}>)"
 
 
+@factory
 def frozen(predict: Callable[[Array], Array]) -> Learner:
     """A fixed `predict(X)`, written in JAX, as a member of an ensemble. A fitted model will do.
 

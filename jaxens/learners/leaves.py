@@ -6,9 +6,10 @@ from jax import Array, vmap
 
 from jaxens.core.arrays import per_row
 from jaxens.core.data import Data
-from jaxens.core.groups import Row, group_weights, sum_over_segments
+from jaxens.core.groups import Row, sum_over_segments
 from jaxens.core.learner import Learner
 from jaxens.core.loss import Loss, best_constants
+from jaxens.core.sums import segment_totals, weighted
 
 
 class LeafLearner(Learner):
@@ -25,20 +26,22 @@ def check_leaf_values(values: Array, loss: Loss) -> None:
         raise FloatingPointError(f"the loss {loss} is NaN or infinite on some rows, so it has no minimiser there")
 
 
-def fit_leaves(data: Data, loss: Loss, leaf: Array, n_leaves: int, l2: Array) -> tuple[Array, Array]:
-    """Each leaf's prediction and weight.
+def fit_leaves(data: Data, loss: Loss, leaf: Array, n_leaves: int, l2: Array) -> tuple[Array, Array, Array | None]:
+    """Each leaf's prediction, its weight, and its curvature if there is any.
 
     In a boosting round the prediction is a step, which `l2` shrinks towards 0. Otherwise it minimises the loss of the
     leaf's rows, and `l2` pools it with that much weight of the whole tree's prediction.
     """
     rows = Row(data.y, data.offset)
-    weights = group_weights(sum_over_segments(rows, data.weights, leaf, n_leaves))
+    pulls = [jnp.ones_like(data.weights)] + ([] if data.curvature is None else [data.curvature])
+    sums = segment_totals(weighted(jnp.stack(pulls, 1), data.weights), leaf, n_leaves)
+    weights, curvatures = sums[:, 0], None if data.curvature is None else sums[:, 1]
     if data.line_search is not None:
-        return data.line_search.leaf_steps(data.weights, leaf, n_leaves, l2), weights
+        return data.line_search.leaf_steps(data.weights, leaf, n_leaves, l2), weights, curvatures
     group_sum = sum_over_segments(rows, data.weights_with_curvature(), leaf, n_leaves)
     values = best_constants(loss, group_sum, data.y, data.offset is not None, as_scores=False)
     whole = jnp.broadcast_to(loss.pool(values, jnp.where(weights.max() > 0, weights, 1)), values.shape)
     shares = jnp.stack([weights, jnp.where(weights > 0, l2, 1)])
     shrunk = vmap(loss.pool, 1)(jnp.stack([values, whole]), shares)
     # Pooling with nothing would still round, and a pure leaf should predict its target exactly.
-    return jnp.where(per_row((l2 == 0) & (weights > 0), values), values, shrunk), weights
+    return jnp.where(per_row((l2 == 0) & (weights > 0), values), values, shrunk), weights, curvatures

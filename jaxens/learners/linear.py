@@ -7,7 +7,7 @@ from jaxens.core import settings
 from jaxens.core.arrays import divide
 from jaxens.core.data import Data
 from jaxens.core.glm import Glm, fit_glm
-from jaxens.core.learner import Learner, warn_if_light
+from jaxens.core.learner import Learner, factory, warn_if_light
 from jaxens.core.loss import Loss
 from jaxens.core.pytree import Struct, static
 from jaxens.core.scaling import Gaps, Scaler
@@ -25,9 +25,18 @@ class FittedLinear(Struct):
 
     @property
     def coefficients(self) -> Array:
-        """The change of the score for one unit of each column: (columns,), or (columns, scores)."""
+        """The change of the score for one unit of each column: (columns,), or (columns, scores). NaN if categorical."""
         scale = self.scaler.scale.reshape(*self.glm.gave_up.shape, -1, 1)
         slopes = divide(self.glm.slopes[..., : scale.shape[-2], :], scale)
+        if self.scaler.one_hot is not None:
+            slopes = jnp.where(self.scaler.one_hot.is_categorical[..., None], jnp.nan, slopes)
+        return slopes if slopes.shape[-1] > 1 else slopes[..., 0]
+
+    @property
+    def level_coefficients(self) -> Array:
+        """What each level adds to the score, in the order of `model.levels`, up to 255 for a column."""
+        n_columns = self.scaler.scale.shape[-1]
+        slopes = self.glm.slopes[..., n_columns : n_columns + self.scaler.n_levels, :]
         return slopes if slopes.shape[-1] > 1 else slopes[..., 0]
 
 
@@ -42,11 +51,11 @@ class Linear(ScoreLearner):
         return self.intercept
 
     def fit(self, key: Array, prepared: Gaps, data: Data, loss: Loss) -> FittedLinear:
-        scaler = Scaler.fit(data.X, data.weights, prepared, centred=self.intercept)
+        scaler = Scaler.fit(data.X, data.weights, data.kinds, prepared, centred=self.intercept)
         units = jnp.where(scaler.units() > 0, scaler.units(), 1)
         if self.l2 is None:
             # Without an intercept the features are not centred, and their level must not be shrunk.
-            penalties = (Scaler.fit(data.X, data.weights, prepared).units() / units) ** 2
+            penalties = (Scaler.fit(data.X, data.weights, data.kinds, prepared).units() / units) ** 2
         else:
             penalties = jnp.minimum(self.l2 / units / units, 1e30)
         glm = fit_glm(scaler.features(data.X), data, loss, penalties, in_rows=self.l2 is None, intercept=self.intercept)
@@ -63,6 +72,7 @@ class Linear(ScoreLearner):
         return params.glm.scores(params.scaler.features(X))
 
 
+@factory
 def linear(*, l2: Number | None = None, intercept: bool = True) -> Learner:
     """The generalised linear model of the loss: least squares, logistic, Poisson or quantile regression, and so on.
 

@@ -12,7 +12,7 @@ from jax import Array
 from jaxens.core import settings
 from jaxens.core.arrays import divide, matmul
 from jaxens.core.data import Data
-from jaxens.core.learner import Learner, warn_if_light
+from jaxens.core.learner import Learner, factory, warn_if_light
 from jaxens.core.loss import Loss
 from jaxens.core.newton import Objective
 from jaxens.core.pytree import spell, static
@@ -54,14 +54,16 @@ class Mlp(Descent):
         decay = divide(jnp.asarray(self.l2), total(data.weights))
         if self.earlier is not None:
             return self.earlier.parameters, self.earlier.fixed._replace(decay=decay)
-        scaler, start = Scaler.fit(data.X, data.weights, prepared), data.best_constant(loss)
+        scaler, start = Scaler.fit(data.X, data.weights, data.kinds, prepared), data.best_constant(loss)
         objective = Objective.of(loss, data, start)
-        sizes = scaler.scale.size, *self.hidden, loss.n_scores
+        sizes = scaler.scale.size + scaler.n_levels, *self.hidden, loss.n_scores
         kernels = [
             jax.random.normal(jax.random.fold_in(key, layer), shape, jnp.float32).astype(float) * shape[0] ** -0.5
             for layer, shape in enumerate(pairwise(sizes))
         ]
-        # Starting the indicators' weights at 0 makes the fit the same whether or not they exist.
+        # A categorical column sets only one of its inputs.
+        kernels[0] *= (sizes[0] / scaler.scale.size) ** 0.5
+        # Starting the gap indicators' weights at 0 makes the fit the same whether or not they exist.
         kernels[0] = jnp.pad(kernels[0], [(0, len(scaler.units()) - sizes[0]), (0, 0)])
         kernels[-1] = jnp.zeros_like(kernels[-1])
         frame = Frame(scaler, start.ravel(), objective.units, objective.size, decay)
@@ -84,6 +86,7 @@ class Mlp(Descent):
         return spell(mlp, hidden=self.hidden, activation=self.activation, l2=self.l2, **self.settings)
 
 
+@factory
 def mlp(
     *,
     hidden: Sequence[int] = (64, 64),

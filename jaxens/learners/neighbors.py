@@ -13,7 +13,7 @@ from jaxens.core.arrays import divide, matmul, pad_rows, per_row, take, take_row
 from jaxens.core.blocks import even_block, map_row_blocks
 from jaxens.core.data import Data
 from jaxens.core.groups import Row, sum_over_lists
-from jaxens.core.learner import Learner, SteppedLearner
+from jaxens.core.learner import Learner, SteppedLearner, factory
 from jaxens.core.loss import Loss, best_constants
 from jaxens.core.pytree import PyTree, Struct, as_pytree_function, spell, static
 from jaxens.core.scaling import Gaps, Scaler
@@ -69,7 +69,9 @@ class Neighbors(SteppedLearner):
         return 1 if self.episodes is None else self.episodes.n_episodes
 
     def init(self, key: Array, prepared: Gaps, data: Data, loss: Loss) -> PyTree:
-        scaler = Scaler.fit(data.X, data.weights, prepared)
+        if loss.couples_rows:
+            raise ValueError(f"{loss} couples the rows, so a few neighbours have no best constant under it")
+        scaler = Scaler.fit(data.X, data.weights, data.kinds, prepared)
         if self.episodes is None:
             return key, scaler, (None, None)
         key, init_key = jax.random.split(key)
@@ -121,7 +123,8 @@ class Neighbors(SteppedLearner):
         # Distances are in the units of X, over one common factor. A gap counts as a standard deviation of its column.
         scale = scaler.scale.ravel()
         spread = jnp.where(scale > 0, divide(scale, scale.max()), 1)
-        return scaler.features(X) * jnp.tile(spread, 1 + scaler.indicates)[None]
+        factors = [spread, jnp.ones(scaler.n_levels), spread][: 2 + scaler.indicates]
+        return scaler.features(X) * jnp.concatenate(factors)[None]
 
     def _says(self, params: FittedNeighbors, index: Array, distances: Array) -> Array:
         """Weights count as rows, so the nearest may use up the whole of `n_neighbors`."""
@@ -165,6 +168,7 @@ def _nearest(queries: Array, points: Array, weights: Array, n_wanted: int) -> tu
     return index[:, :n_wanted], distances[:, :n_wanted]
 
 
+@factory
 def neighbors(
     *,
     n_neighbors: int = 5,

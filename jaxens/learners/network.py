@@ -15,7 +15,7 @@ from jaxens.core.arrays import pad_rows
 from jaxens.core.blocks import map_row_blocks
 from jaxens.core.data import Data
 from jaxens.core.groups import Row
-from jaxens.core.learner import Learner, SteppedLearner, scan_until
+from jaxens.core.learner import Learner, SteppedLearner, factory, scan_until
 from jaxens.core.loss import Loss
 from jaxens.core.mesh import by_row, fetch_rows, spread_rows
 from jaxens.core.pytree import PyTree, Struct, spell, static
@@ -234,6 +234,7 @@ def descent_settings(
     )
 
 
+@factory
 def network(
     init: Init,
     apply: Apply,

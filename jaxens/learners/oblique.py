@@ -7,7 +7,7 @@ from jax import Array
 from jaxens.core import settings
 from jaxens.core.arrays import take
 from jaxens.core.data import Data
-from jaxens.core.learner import Learner
+from jaxens.core.learner import Learner, factory
 from jaxens.core.loss import Loss
 from jaxens.core.pytree import Struct, static
 from jaxens.core.scaling import Gaps, Scaler
@@ -36,7 +36,7 @@ class ObliqueTree(GrownTree):
 
     def prepare(self, data: Data) -> tuple[Scaler, Array, Bins]:
         check_table(data.X)
-        scaler = Scaler.fit(data.X, data.weights, Gaps.of(data.X))
+        scaler = Scaler.fit(data.X, data.weights, data.kinds, Gaps.of(data.X))
         features = scaler.features(data.X)
         return scaler, features, bin_features(features, data.weights, self.n_bins)
 
@@ -61,6 +61,7 @@ class ObliqueTree(GrownTree):
         return take(params.tree.leaf_values, find_oblique_leaves(params.tree.nodes, params.scaler.features(X)))
 
 
+@factory
 def oblique_tree(
     *,
     max_depth: int | None = None,
@@ -86,6 +87,7 @@ def oblique_tree(
     return ObliqueTree(**shared, n_projections=settings.count("n_projections", n_projections, least=0))
 
 
+@factory
 def oblique_stump(
     *,
     min_leaf_weight: Number | None = None,

@@ -9,7 +9,7 @@ from jaxens.core.arrays import matmul, take, true_positions
 from jaxens.core.blocks import map_row_blocks
 from jaxens.core.data import Data
 from jaxens.core.glm import Glm, fit_glm
-from jaxens.core.learner import Learner, warn_if_light
+from jaxens.core.learner import Learner, factory, warn_if_light
 from jaxens.core.loss import Loss
 from jaxens.core.pytree import Struct, static
 from jaxens.core.scaling import Gaps, Scaler
@@ -60,7 +60,7 @@ class Svm(ScoreLearner):
             penalties = jnp.full(features.shape[1], 1.0 if self.l2 is None else self.l2)
             return fit_glm(features, data, loss, penalties, in_rows=self.l2 is None, finest=_FINEST_MARGIN)
 
-        scaler = Scaler.fit(data.X, data.weights, prepared)
+        scaler = Scaler.fit(data.X, data.weights, data.kinds, prepared)
         features = scaler.features(data.X)
         if self.kernel == "linear":
             return FittedSvm(scaler, None, solve(features))
@@ -94,6 +94,7 @@ class Svm(ScoreLearner):
         return map_row_blocks(score_block, X, len(params.glm.slopes))
 
 
+@factory
 def svm(
     *, kernel: str = "rbf", l2: Number | None = None, gamma: Number | None = None, n_landmarks: int = 256
 ) -> Learner:

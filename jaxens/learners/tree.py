@@ -1,6 +1,7 @@
 """Decision trees."""
 
 import warnings
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -10,19 +11,29 @@ import numpy as np
 from jax import Array, lax
 
 from jaxens.core import settings
-from jaxens.core.arrays import take
+from jaxens.core.arrays import check_width, take
 from jaxens.core.blocks import CPU_BLOCK_VALUES
 from jaxens.core.data import Data
 from jaxens.core.groups import Row
-from jaxens.core.learner import Learner
+from jaxens.core.kinds import Column
+from jaxens.core.learner import Learner, factory
 from jaxens.core.loss import Loss
 from jaxens.core.pytree import static
 from jaxens.core.settings import FeatureCount, Number
 from jaxens.core.sums import weighted_mean_or_zero
+from jaxens.learners.column_rules import (
+    Interactions,
+    Monotone,
+    column_settings,
+    interaction_groups,
+    link_sign,
+    monotone_signs,
+)
 from jaxens.learners.leaves import LeafLearner, check_leaf_values, fit_leaves
 from jaxens.trees.binning import Bins, bin_features
+from jaxens.trees.constraints import MAX_MONOTONE_DEPTH, made_monotone
 from jaxens.trees.grow import grow
-from jaxens.trees.problem import MAX_ROWS, Problem, has_fixed_targets
+from jaxens.trees.problem import MAX_ROWS, Categories, Problem, has_fixed_targets
 from jaxens.trees.reduced import sampled, sketched
 from jaxens.trees.selection import Selector, heap_selector
 from jaxens.trees.table import FittedTree
@@ -95,19 +106,48 @@ class Tree(GrownTree):
     random_thresholds: bool = static(default=False)
     search_fraction: float | None = static(default=None)
     sketch_size: int | None = static(default=None)
+    categorical: tuple[Column, ...] | None = static(default=None)
+    level_smoothing: Array | float = 10.0
+    monotone: tuple[Any, ...] | None = static(default=None)
+    interactions: tuple[tuple[Column, ...], ...] | None = static(default=None)
 
     shards_rows = True
 
     def prepare(self, data: Data) -> Bins:
         check_table(data.X)
-        bins = bin_features(data.X, data.weights, self.n_bins)
+        bins = bin_features(data.X, data.weights, self.n_bins, data.kinds)
         return bins.replace(may_be_missing=False) if data.is_complete else bins
 
     def select_columns(self, prepared: Bins, columns: Array, narrowed: Data) -> Bins:
         return prepared.select(columns)
 
     def problem(self, key: Array, bins: Bins, data: Data, loss: Loss) -> Problem:
-        return super().problem(key, bins, data, loss).replace(random_thresholds=self.random_thresholds)
+        problem, kinds = super().problem(key, bins, data, loss), data.column_kinds
+        if kinds.n_categorical:
+            flags = kinds.of_each(kinds.usable_levels > 0)
+            features, most = jnp.flatnonzero(flags, size=kinds.n_categorical), int(kinds.usable_levels.max())
+            problem = problem.replace(categories=Categories(flags, features, jnp.asarray(self.level_smoothing), most))
+        if self.interactions is not None:
+            problem = problem.replace(groups=interaction_groups(self.interactions, kinds))
+        if self.monotone is not None:
+            # A gradient points away from where the score should go.
+            signs = self._signs(data, loss) * (1 if problem.has_fixed_targets else -link_sign(loss))
+            problem = problem.replace(monotone=signs, max_depth=min(self.max_depth or 2**31, MAX_MONOTONE_DEPTH))
+        return problem.replace(random_thresholds=self.random_thresholds)
+
+    def _signs(self, data: Data, loss: Loss) -> Array:
+        """Which way the leaves must go. In a boosting round they are steps of the score."""
+        assert self.monotone is not None
+        if data.line_search is None:
+            return monotone_signs(self.monotone, data.column_kinds, loss)
+        task = data.line_search.loss.whole
+        return monotone_signs(self.monotone, data.column_kinds, task) * link_sign(task)
+
+    def grow(self, problem: Problem, data: Data) -> tuple[FittedTree, Array]:
+        fitted, leaf = super().grow(problem, data)
+        if self.monotone is not None:
+            fitted = made_monotone(fitted, self._signs(data, problem.loss), problem.max_depth)
+        return fitted, leaf
 
     def structure(self, problem: Problem) -> tuple[Any, Array]:
         searched = problem if self.sketch_size is None else sketched(problem, self.sketch_size)
@@ -137,7 +177,8 @@ class Tree(GrownTree):
     def predict_each(self, stacked_params: FittedTree, X: Array) -> Array:
         if len(X) < _FEW_ROWS:
             return jax.vmap(self.predict, (0, None))(stacked_params, X)
-        selector = self.selector(stacked_params, X)
+        check_width(X, stacked_params.nodes.n_features)
+        selector = self.selector(stacked_params, X) if stacked_params.nodes.levels is None else None
         if selector is None:
             return super().predict_each(stacked_params, X)
         # Many trees in one kernel are enough work for XLA to share among the cores.
@@ -184,6 +225,7 @@ def search_settings(search_fraction: float | None, sketch_size: int | None) -> d
     }
 
 
+@factory
 def tree(
     *,
     max_depth: int | None = None,
@@ -196,6 +238,10 @@ def tree(
     random_thresholds: bool = False,
     search_fraction: float | None = None,
     sketch_size: int | None = None,
+    categorical: Sequence[Column] | None = None,
+    level_smoothing: Number = 10.0,
+    monotone: Monotone | None = None,
+    interactions: Interactions | None = None,
 ) -> Learner:
     """A decision tree that splits on the loss's gradients. With no limits it grows until its leaves are pure.
 
@@ -213,6 +259,10 @@ def tree(
         random_thresholds: Try one random threshold for each column in place of all, as extra trees do.
         search_fraction: Search for splits on about this share of the rows, preferring those with large gradients.
         sketch_size: With more scores than this, search for splits on this many random combinations of them.
+        categorical: Names or positions of numeric columns that hold categories. A data frame's text needs no mention.
+        level_smoothing: To rank a column's levels, each is shrunk towards its node as by this many more rows.
+        monotone: Predictions never fall (1) or never rise (-1) as a column grows: `{"age": 1}`, or a sign for each.
+        interactions: Groups of columns. All the splits above a leaf use one group. A column in none is on its own.
 
     Example:
         >>> X, y = jnp.array([[0.0], [1.0], [2.0], [3.0]]), jnp.array([5.0, 5.0, 7.0, 9.0])
@@ -220,15 +270,20 @@ def tree(
         [5.0, 5.0, 8.0, 8.0]
     """
     shared = tree_settings(max_depth, max_leaves, min_leaf_weight, max_features, l2, n_bins, depth_limit)
+    shared |= column_settings(categorical, level_smoothing, monotone, interactions)
     return Tree(**shared, random_thresholds=bool(random_thresholds), **search_settings(search_fraction, sketch_size))
 
 
+@factory
 def stump(
     *,
     min_leaf_weight: Number | None = None,
     max_features: FeatureCount | None = None,
     l2: Number = 0.0,
     n_bins: int = 255,
+    **tree_settings: Any,
 ) -> Learner:
     """A tree with one split. The settings are those of `tree`."""
-    return tree(max_depth=1, min_leaf_weight=min_leaf_weight, max_features=max_features, l2=l2, n_bins=n_bins)
+    return tree(
+        max_depth=1, min_leaf_weight=min_leaf_weight, max_features=max_features, l2=l2, n_bins=n_bins, **tree_settings
+    )

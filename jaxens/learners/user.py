@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxens.core.data import Data
-from jaxens.core.learner import Learner
+from jaxens.core.learner import Learner, factory
 from jaxens.core.loss import Loss
 from jaxens.core.pytree import PyTree, describe, static
 
@@ -23,6 +23,8 @@ class UserLearner(Learner):
 
     def fit(self, key: Array, prepared: None, data: Data, loss: Loss) -> PyTree:
         params = jax.tree.map(jnp.asarray, self.fit_fn(key, data.X, data.y, data.weights, loss))
+        if any(jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) for leaf in jax.tree.leaves(params)):
+            raise TypeError(f"the parameters of {self} hold a random key: keep jax.random.key_data(key) in its place")
         check_prediction_shape(self, params, data, loss)
         return params
 
@@ -39,6 +41,7 @@ def check_prediction_shape(learner: Learner, params: PyTree, data: Data, loss: L
         raise ValueError(f"under {loss}, {learner} must predict shape {wanted} for these rows, but gave {shape}")
 
 
+@factory
 def learner(fit: FitFunction, predict: PredictFunction) -> Learner:
     """A learner from two pure functions, which then works in every ensemble.
 

@@ -80,6 +80,9 @@ class Normal(LocationScale):
     def surprise(self, z: Array) -> Array:
         return z**2 / 2 + math.log(2 * math.pi) / 2
 
+    def information(self, score: Array) -> Array:
+        return jnp.stack([jnp.exp(-2 * self._log_scale(score)), 2.0])
+
     def closed_form(self, group_sum: GroupSum, y: Array, has_offset: bool) -> Array | None:
         if has_offset:
             return None

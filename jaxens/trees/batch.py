@@ -16,7 +16,7 @@ from jaxens.core.groups import Row, RowFunction
 from jaxens.core.mesh import add_shards, from_first_shard
 from jaxens.core.pytree import PyTree, Struct, static
 from jaxens.core.sums import segment_totals, weighted
-from jaxens.trees import histogram, randomness
+from jaxens.trees import constraints, histogram, levels, randomness
 from jaxens.trees.problem import Problem, Scale
 from jaxens.trees.split import Splits, best_splits, candidates_from_rows, candidates_from_sums, is_worthwhile
 
@@ -146,8 +146,11 @@ class Batch(Struct):
         return take_cells(self.problem.bins.codes, row, feature)
 
 
-def search(batch: Batch, local: PyTree) -> Verdict:
-    """Find each node's best split among its next draw of features. `local` is from `Problem.localize`."""
+def search(batch: Batch, local: PyTree, groups: Array | None = None) -> Verdict:
+    """Find each node's best split among its next draw of features.
+
+    `local` is from `Problem.localize`, and `groups` are the interaction groups still open to each node.
+    """
     problem, nodes = batch.problem, batch.nodes
     first = jax.vmap(problem.target)(local, take_rows(problem.rows, take(batch.order, nodes.start)))
     first = from_first_shard(first, nodes.size > 0)
@@ -169,11 +172,16 @@ def search(batch: Batch, local: PyTree) -> Verdict:
             return batch.codes(chunk.row[:, None], take(features, chunk.slot)), stats
         return take(problem.bins.codes, chunk.row), stats
 
-    starts = batch.starts_in_batch
+    starts, ranking = batch.starts_in_batch, None
     if batch.pairwise:
         by_node = codes_and_stats(batch.chunk(batch.order, starts, 0))
         codes, stats = (rows.reshape(batch.n_slots, -1, rows.shape[1]).transpose(1, 2, 0) for rows in by_node)
-        candidates = candidates_from_rows(*lax.optimization_barrier((codes, stats[:, : problem.n_stats])))
+        codes, stats = lax.optimization_barrier((codes, stats[:, : problem.n_stats]))
+        if problem.categories is not None:
+            codes, ranking = lax.optimization_barrier(
+                levels.ranked_rows(problem, codes, stats, scale.weight, features.T)
+            )
+        candidates = candidates_from_rows(codes, stats)
     else:
 
         def add_chunk(index: Array | int, table: Array) -> Array:
@@ -182,11 +190,17 @@ def search(batch: Batch, local: PyTree) -> Verdict:
             return histogram.accumulate(table, codes, chunk.slot, stats)
 
         empty = histogram.empty_table(problem.bins.width, problem.n_drawn, batch.n_slots, problem.padded_stats)
-        sums = histogram.prefix_sums(batch.fold(add_chunk, empty), problem.n_stats)
-        candidates = candidates_from_sums(add_shards(sums))
+        sums = add_shards(histogram.prefix_sums(batch.fold(add_chunk, empty), problem.n_stats))
+        if problem.categories is not None:
+            sums, ranking = levels.ranked_sums(
+                problem, sums, scale.weight, features.T if problem.draws_features else None
+            )
+        candidates = candidates_from_sums(sums)
 
     draws = randomness.threshold_draws(_seeds(nodes), features.T) if problem.random_thresholds else None
-    splits = best_splits(problem, candidates, scale, None, draws)
+    signs = constraints.directions(problem, features.T, groups, batch.n_slots)
+    splits = best_splits(problem, candidates, scale, None, draws, signs)
+    splits = splits if ranking is None else ranking.as_sets(problem, splits)
     features_left = (nodes.n_draws + 1) * problem.n_drawn < problem.bins.n_features
     return Verdict(
         splits._replace(feature=features[jnp.arange(batch.n_slots), splits.feature]),
@@ -211,7 +225,9 @@ def partition(batch: Batch, splits: Splits, leaf_of_row: Array, first_child: Arr
         order, leaf_of_row, n_right = state
         slot, within, is_real, row = batch.chunk(order, starts, index)
         own = take_rows(splits, slot)
-        right = is_real & own.goes_right(batch.codes(row, own.feature))
+        code = batch.codes(row, own.feature)
+        is_listed = False if splits.levels is None else levels.is_listed(splits.levels, slot, code)
+        right = is_real & (own.goes_right(code) ^ is_listed)
         rights_before = jnp.append(jnp.int32(0), running_count(right))
         bounds = jnp.stack([starts, starts + nodes.size]) - index * batch.chunk_size
         at_start, at_end = take(rights_before, jnp.clip(bounds, 0, batch.chunk_size))

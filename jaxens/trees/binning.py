@@ -15,8 +15,9 @@ from jaxens.core.arrays import (
     take_cells,
 )
 from jaxens.core.blocks import map_in_blocks
+from jaxens.core.kinds import Kinds
 from jaxens.core.mesh import on_shards
-from jaxens.core.pytree import Struct, is_traced, static
+from jaxens.core.pytree import PyTree, Struct, is_traced, static
 from jaxens.core.sums import fixed_point_unit, total
 from jaxens.trees.edges import shared_edges
 
@@ -28,6 +29,7 @@ class Bins(Struct):
 
     Attributes:
         codes: (rows, features). `MISSING` for NaN, else the first bin from 1 whose upper edge is not below the value.
+            For a category, its code plus 1.
         upper: (features, bins). Each bin's upper edge, ending in infinity. The entry for `MISSING` is unused.
         words: (words, rows). The codes again, with neighbouring features packed in a uint32, low bits first.
         may_be_missing: False if no code is known to be `MISSING`, which halves the split search.
@@ -77,9 +79,16 @@ def _packed(columns: Array) -> Array:
     return reduce(jnp.bitwise_or, [grouped[place::per_word] << 32 // per_word * place for place in range(per_word)])
 
 
-def bin_features(X: Array, weights: Array, n_bins: int) -> Bins:
+def level_codes(values: Array, n_levels: Array | int) -> Array:
+    return jnp.where((values >= 0) & (values < n_levels), values + 1, MISSING).astype(jnp.int32)
+
+
+def bin_features(X: Array, weights: Array, n_bins: int, kinds: Kinds | None = None) -> Bins:
     """At most `n_bins` bins of about equal weight for each column. Rows of weight 0 do not move the edges."""
-    codes, upper, words, n_used, has_missing = _bin_columns(X, weights, min(n_bins, max(len(X), 2)))
+    n_levels, most = None, 0
+    if kinds is not None and kinds.n_categorical:
+        n_levels, most = kinds.of_each(kinds.usable_levels), int(kinds.usable_levels.max())
+    codes, upper, words, n_used, has_missing = _bin_columns(X, weights, n_levels, min(n_bins, max(len(X), 2)), most)
     if is_traced(codes):
         return Bins(codes, upper, words)
     # Split search costs by the bin, and many real columns have few values. Rounding up limits recompilation.
@@ -87,21 +96,28 @@ def bin_features(X: Array, weights: Array, n_bins: int) -> Bins:
     return Bins(codes, jax.device_put(np.asarray(upper)[:, :width], upper.sharding), words, bool(has_missing))
 
 
-@partial(jax.jit, static_argnames="n_bins")
-def _bin_columns(X: Array, weights: Array, n_bins: int) -> tuple[Array, ...]:
+@partial(jax.jit, static_argnames=("n_bins", "most_levels"))
+def _bin_columns(X: Array, weights: Array, n_levels: Array | None, n_bins: int, most_levels: int) -> tuple[Array, ...]:
     X, weights = lax.stop_gradient((X, weights))
     masses = jnp.ceil(weights / fixed_point_unit(total(weights))).astype(jnp.int32)
-    (codes, words), upper = on_shards(lambda rows: _bin_rows(*rows, n_bins), (X, masses))
+    (codes, words), upper = on_shards(partial(_bin_rows, n_bins, most_levels), (X, masses), n_levels)
     return codes, upper, words.T, codes.max(), codes.min() == MISSING
 
 
-def _bin_rows(X: Array, masses: Array, n_bins: int) -> tuple[tuple[Array, Array], Array]:
-    def bin_column(x: Array) -> tuple[Array, Array]:
+def _bin_rows(n_bins: int, most_levels: int, rows: tuple[Array, Array], n_levels: Array | None) -> tuple[PyTree, Array]:
+    X, masses = rows
+
+    def bin_column(column: tuple[Array, Array | None]) -> tuple[Array, Array]:
+        x, n_levels = column
         edges = shared_edges(x, masses, n_bins)
         codes = jnp.where(jnp.isnan(x), MISSING, 1 + count_below(edges, x))
-        return codes.astype(np.min_scalar_type(n_bins)), jnp.pad(edges, 1, constant_values=jnp.inf)
+        if n_levels is not None:
+            codes = jnp.where(n_levels > 0, level_codes(x, n_levels), codes)
+            edges = jnp.where(n_levels > 0, jnp.inf, edges)
+        upper = jnp.pad(edges, (1, 1 + max(most_levels - n_bins, 0)), constant_values=jnp.inf)
+        return codes.astype(np.min_scalar_type(len(upper) - 1)), upper
 
-    codes, upper = map_in_blocks(bin_column, X.T, 64 * len(X))
+    codes, upper = map_in_blocks(bin_column, (X.T, n_levels), 64 * len(X))
     words = _packed(codes)
     # Transposing words is 3 times faster on CPU than transposing bytes.
     by_row = lax.bitcast_convert_type(words.T, codes.dtype).reshape(len(X), -1)[:, : len(codes)]

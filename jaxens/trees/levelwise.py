@@ -20,12 +20,13 @@ from jaxens.core.groups import sum_over_segments
 from jaxens.core.mesh import add_shards, from_first_shard
 from jaxens.core.pytree import PyTree
 from jaxens.core.sums import segment_totals, total, weighted
-from jaxens.trees import histogram, oblivious, randomness
+from jaxens.trees import constraints, histogram, levels, oblivious, randomness
 from jaxens.trees.binning import MISSING
 from jaxens.trees.problem import Problem, Scale, magnitudes_of
 from jaxens.trees.split import Splits, best_splits, candidates_from_sums, is_worthwhile
 from jaxens.trees.table import Nodes
 
+_N_FIELDS = 5
 _CPU_BLOCK_CELLS = 2**15
 _ACCELERATOR_BLOCK_CELLS = 2**22
 
@@ -40,6 +41,7 @@ class _Level(NamedTuple):
         seeds: Each node's random seed.
         sums: (blocks, 2, bins, stats, features x parents), the `prefix_sums` of the level last searched.
         heap: The `_records` so far.
+        groups: The interaction groups still open to each node.
     """
 
     node_of_row: Array
@@ -48,6 +50,7 @@ class _Level(NamedTuple):
     seeds: Array
     sums: Array
     heap: Array
+    groups: Array | None
 
 
 class _Counter(NamedTuple):
@@ -60,6 +63,13 @@ class _Counter(NamedTuple):
 
 def grow_levelwise(problem: Problem) -> tuple[Nodes, Array]:
     """The tree, and the leaf of every row, those of weight 0 too."""
+    if problem.categories is None or not problem.is_oblivious:
+        return _grow(problem, lambda splits: splits)
+    bins, ranking = levels.ranked_once(problem)
+    return _grow(problem.replace(bins=bins, categories=None), partial(ranking.as_sets, problem))
+
+
+def _grow(problem: Problem, as_sets: Callable[[Splits], Splits]) -> tuple[Nodes, Array]:
     depth, bins = problem.max_depth, problem.bins
     assert depth is not None
     width, block = max(2 ** (depth - 1), 2), _block_size(problem)
@@ -73,15 +83,20 @@ def grow_levelwise(problem: Problem) -> tuple[Nodes, Array]:
         is_open=jnp.arange(width) == 0,
         seeds=jnp.full(width, problem.seed),
         sums=jnp.zeros((n_kept, 2, bins.width, problem.n_stats, bins.n_features * block), jnp.int32),
-        heap=jnp.zeros((2 ** (depth + 1) - 1, 5), jnp.int32),
+        heap=jnp.zeros((2 ** (depth + 1) - 1, _N_FIELDS + problem.level_words), jnp.int32),
+        groups=constraints.all_groups(problem, width),
     )
     state = lax.fori_loop(jnp.int32(0), jnp.int32(depth), partial(_split_level, problem, counter), state)
-    feature, cut, missing_right, splits, _ = state.heap.T
+    feature, cut, missing_right, splits, _ = state.heap.T[:_N_FIELDS]
+    # Entries that the tree never reached are all zeros.
+    cut = jnp.where(splits > 0, cut, bins.width - 1)
+    sets = state.heap[:, _N_FIELDS:] if problem.level_words else None
+    found = as_sets(Splits(feature, cut, missing_right, *[jnp.zeros(len(cut))] * 3, sets))
     leftmost_leaf = np.concatenate([np.arange(2**level) << depth - level for level in range(depth + 1)])
     node, first_leaf = np.arange(len(splits)), 2**depth - 1
     left = jnp.where(node < first_leaf if problem.is_oblivious else splits > 0, 2 * node + 1, -leftmost_leaf)
     leaf = take(state.in_heap, state.node_of_row) - first_leaf
-    return Nodes.from_cuts(bins, feature, cut, missing_right, left, depth), leaf
+    return Nodes.from_cuts(bins, feature, found.cut, missing_right, left, found.levels, depth), leaf
 
 
 def _block_size(problem: Problem) -> int:
@@ -116,10 +131,11 @@ def _split_level(problem: Problem, counter: Callable[[Array, _Level], _Counter],
             slot = jnp.where(is_last, len(sums) - 1, index)
             sums = lax.dynamic_update_index_in_dim(sums, left, slot, 0, allow_negative_indices=False)
         left = left.reshape(*left.shape[:-1], n_features, block)
+        groups = take_rows(state.groups, nodes)
         if problem.is_oblivious:
             units = jnp.where(exists, take(oblivious.gain_units(scale, may_split), nodes), 0)
-            return sums, oblivious.add_gains(found, problem, left, scale_of(nodes), units)
-        splits = jax.vmap(partial(_search, problem))(left, scale_of(nodes), take(state.seeds, nodes))
+            return sums, oblivious.add_gains(found, problem, left, scale_of(nodes), units, groups)
+        splits = jax.vmap(partial(_search, problem))(left, scale_of(nodes), take(state.seeds, nodes), groups)
         return sums, put(found, nodes, _records(problem, splits, take(may_split, nodes)), exists)
 
     nothing = oblivious.no_gains(problem) if problem.is_oblivious else jnp.tile(_whole(problem), (width, 1))
@@ -131,7 +147,7 @@ def _split_level(problem: Problem, counter: Callable[[Array, _Level], _Counter],
         def of_feature(feature: Array) -> Array:
             return sums[parent // block, side, :, :, feature * block + parent % block].transpose(1, 2, 0)
 
-        splits = oblivious.shared_split(problem, records, of_feature, scale, may_split, state.seeds[0])
+        splits = oblivious.shared_split(problem, records, of_feature, scale, may_split, state.seeds[0], state.groups)
         records = _records(problem, splits, may_split)
     return _descend(problem, state._replace(sums=sums), level, records)
 
@@ -141,35 +157,46 @@ def _n_parents(level: Array) -> Array:
     return jnp.maximum((1 << level) >> 1, 1)
 
 
-def _search(problem: Problem, left: Array, scale: Scale, seeds: Array) -> Splits:
+def _search(problem: Problem, left: Array, scale: Scale, seeds: Array, groups: Array | None) -> Splits:
     n_features = problem.bins.n_features
     rank = randomness.feature_ranks(seeds, n_features) if problem.draws_features else None
     draws = randomness.threshold_draws(seeds, jnp.arange(n_features)[:, None]) if problem.random_thresholds else None
-    return best_splits(problem, candidates_from_sums(left), scale, rank, draws)
+    left, ranking = (
+        (left, None) if problem.categories is None else levels.ranked_sums(problem, left, scale.weight, None)
+    )
+    signs = constraints.directions(problem, None, groups, len(seeds))
+    splits = best_splits(problem, candidates_from_sums(left), scale, rank, draws, signs)
+    return splits if ranking is None else ranking.as_sets(problem, splits)
 
 
 def _records(problem: Problem, splits: Splits, may_split: Array) -> Array:
-    """For each node: feature, cut, missing side, whether it splits, and whether its right child is the lighter."""
+    """For each node: feature, cut, missing side, whether it splits, whether the right child is lighter, any set."""
     accepted = may_split & is_worthwhile(problem, splits)
     right_is_lighter = ~accepted | (splits.right_weight < splits.left_weight)
     cut = jnp.where(accepted, splits.cut, problem.bins.width - 1)
     fields = [splits.feature, cut, accepted & splits.missing_right, accepted, right_is_lighter]
+    fields += [] if splits.levels is None else [accepted * word for word in jnp.unstack(splits.levels, axis=-1)]
     return jnp.stack(fields, -1).astype(jnp.int32)
 
 
 def _whole(problem: Problem) -> Array:
     """The record of a node that does not split."""
-    return jnp.array([0, problem.bins.width - 1, 0, 0, 1], jnp.int32)
+    return jnp.array([0, problem.bins.width - 1, 0, 0, 1, *[0] * problem.level_words], jnp.int32)
 
 
 def _descend(problem: Problem, state: _Level, level: Array, records: Array) -> _Level:
     """Send every row to a child. The rows of a node that does not split all go left."""
-    feature, cut, missing_right, accepted, right_is_lighter = records.T
+    feature, cut, missing_right, accepted, right_is_lighter = records.T[:_N_FIELDS]
     node, position = state.node_of_row, jnp.arange(len(state.in_heap), dtype=jnp.int32)
     # Gathers are most of this pass, so a node's rule is one number.
     rule = take(cut << 2 | missing_right << 1 | right_is_lighter, node)
     code = problem.bins.code_of(take(feature, node))
     right = (code > rule >> 2) | ((code == MISSING) & (rule & 2 > 0))
+    if problem.level_words:
+        right ^= levels.is_listed(records[:, _N_FIELDS:], node, code)
+    groups = state.groups
+    if groups is not None and problem.groups is not None:
+        groups &= jnp.where(accepted[:, None] > 0, take(problem.groups, feature), -1)
     parent, is_heavier = position & ((1 << level) - 1), position >> level
     side, width = (take(right_is_lighter, parent) ^ is_heavier) & 1, len(records)
     is_open = (take(accepted, parent) > 0) & (is_heavier < 2)
@@ -183,6 +210,7 @@ def _descend(problem: Problem, state: _Level, level: Array, records: Array) -> _
         seeds=randomness.child_seeds(state.seeds)[parent, side][:width],
         sums=state.sums,
         heap=put(state.heap, state.in_heap[:width], records, position[:width] < 1 << level),
+        groups=take_rows(groups, parent[:width]),
     )
 
 

@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxens.trees import randomness
 from jaxens.trees.binning import MISSING
+from jaxens.trees.constraints import directions
 from jaxens.trees.problem import Problem, Scale
 from jaxens.trees.split import TIE, Splits, best_feature, candidates_from_sums, penalty, separation, true_gain
 
@@ -23,25 +24,33 @@ def gain_units(scale: Scale, may_split: Array) -> Array:
     return jnp.where(may_split, (target / target.max()) ** 2 * (curvature.min() / curvature), 0)
 
 
-def add_gains(gains: Array, problem: Problem, left: Array, scale: Scale, units: Array) -> Array:
-    """Add those of more nodes, from their prefix sums. The last three arguments have an extra leading axis."""
+def add_gains(gains: Array, problem: Problem, left: Array, scale: Scale, units: Array, groups: Array | None) -> Array:
+    """Add those of more nodes, from their prefix sums. The last four arguments have an extra leading axis."""
 
-    def of_nodes(left: Array, scale: Scale, units: Array) -> Array:
+    def of_nodes(left: Array, scale: Scale, units: Array, groups: Array | None) -> Array:
         candidates = candidates_from_sums(left)
         cost = penalty(problem, candidates.whole, scale)[None, None, None]
         wide = candidates.side_by_side() if scale.weight.ndim == 0 else candidates
-        apart = jnp.stack([separation(problem, side, wide.whole, scale) for side in wide.sides(problem)])
+        signs = directions(problem, None, groups, len(units))
+        signs = None if signs is None else signs.reshape(1, *wide.missing.shape[1:])
+        apart = jnp.stack([separation(problem, side, wide.whole, scale, signs) for side in wide.sides(problem)])
         apart = apart.reshape(*gains.shape, -1)
         units = units[None, None, None]
         return jnp.where((apart > -jnp.inf) & (units > 0), jnp.maximum(apart - cost, 0) * units, -1)
 
-    each = jax.vmap(of_nodes)(left, scale, units)
+    each = jax.vmap(of_nodes)(left, scale, units, groups)
     more = jnp.where(each.max((0, -1)) >= 0, jnp.maximum(each, 0).sum((0, -1)), -jnp.inf)
     return jnp.maximum(gains + more, jnp.maximum(gains, more))
 
 
 def shared_split(
-    problem: Problem, gains: Array, sums_of: Callable[[Array], Array], scale: Scale, may_split: Array, seed: Array
+    problem: Problem,
+    gains: Array,
+    sums_of: Callable[[Array], Array],
+    scale: Scale,
+    may_split: Array,
+    seed: Array,
+    groups: Array | None,
 ) -> Splits:
     """The best split, as each node sees it. `sums_of(feature)` gives the level's prefix sums (bins, stats, nodes)."""
     rank = randomness.feature_ranks(seed[None], problem.bins.n_features) if problem.draws_features else None
@@ -51,7 +60,8 @@ def shared_split(
     side, cut = jnp.divmod((own >= own.max() * (1 - TIE)).argmax().astype(jnp.int32), problem.bins.width)
     missing, whole = sums[MISSING], sums[-1]
     left = sums[cut] - jnp.where(side == 0, missing, 0)
-    apart = separation(problem, left[None, :, None], whole, scale)[0, 0]
+    signs = directions(problem, feature[None, None], groups, len(may_split))
+    apart = separation(problem, left[None, :, None], whole, scale, None if signs is None else signs[None])[0, 0]
     can_split = may_split & (apart > -jnp.inf)
     left_weight, right_weight = left[0] * scale.weight, (whole[0] - left[0]) * scale.weight
     is_heavier_right = jnp.where(can_split, right_weight - left_weight * (1 + TIE), 0).sum() > 0

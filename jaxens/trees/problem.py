@@ -47,6 +47,15 @@ class Oblique(Struct):
     n_projections: int = static()
 
 
+class Categories(Struct):
+    """Which features are categorical, their positions padded with any others, and the most levels that one has."""
+
+    is_categorical: Array
+    features: Array
+    smoothing: Array
+    n_levels: int = static()
+
+
 class Problem(Struct):
     """Rows to split, and the rules for splitting them.
 
@@ -56,6 +65,8 @@ class Problem(Struct):
         prior: The target that `l2` pulls towards.
         n_drawn: How many features compete for a split.
         oblique: If not None, `bins` is only room for the bins that each node gives its rows.
+        monotone: For each feature, 1 or -1 if the targets must rise or fall with it, and otherwise 0.
+        groups: (features, words), the bits of the interaction groups that hold each feature.
     """
 
     bins: Bins
@@ -74,6 +85,14 @@ class Problem(Struct):
     is_oblivious: bool = static(default=False)
     oblique: Oblique | None = None
     depth_limit: Array | None = None
+    categories: Categories | None = None
+    monotone: Array | None = None
+    groups: Array | None = None
+
+    @property
+    def level_words(self) -> int:
+        """The size of a set of levels, in int32."""
+        return 0 if self.categories is None else self.categories.n_levels // 32 + 1
 
     @property
     def n_rows(self) -> int:

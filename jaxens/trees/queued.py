@@ -4,6 +4,7 @@ import math
 from functools import partial
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -12,6 +13,7 @@ from jaxens.core.blocks import tuned_for_cpu
 from jaxens.core.mesh import count_shards
 from jaxens.core.pytree import PyTree
 from jaxens.trees.batch import Batch, OpenNodes, Verdict, fresh_nodes, partition, search
+from jaxens.trees.constraints import all_groups
 from jaxens.trees.oblique import Projected, project
 from jaxens.trees.problem import Problem
 from jaxens.trees.split import Splits
@@ -35,13 +37,14 @@ _ACCELERATOR_LIMITS = _Limits(large_nodes=256, small_nodes=2048, rows=2**15, cel
 
 
 class _Growth(NamedTuple):
-    """The tree so far. A row of `table` is a node's feature, cut, missing side and `Nodes.left`."""
+    """The tree so far. A row of `table` is a node's feature, cut, missing side, `Nodes.left` and any set of levels."""
 
     order: Array
     leaf_of_row: Array
     table: Array
     n_nodes: Array
     projected: Projected | None
+    groups: Array | None
 
     def batch(self, problem: Problem, nodes: OpenNodes, chunk_size: int, pairwise: bool = False) -> Batch:
         if self.projected is not None:
@@ -67,19 +70,22 @@ class _Stack(NamedTuple):
 def grow_from_queue(problem: Problem) -> tuple[Nodes | ObliqueNodes, Array]:
     """The tree, and the leaf of each row of positive weight."""
     order, n_counted = true_positions(problem.weights > 0, 2 * problem.n_rows)
-    table = jnp.zeros((2 * problem.leaf_capacity - 1, 4), jnp.int32)
+    table = jnp.zeros((2 * problem.leaf_capacity - 1, 4 + problem.level_words), jnp.int32)
     projected = None if problem.oblique is None else Projected.empty(problem, len(table))
-    growth = _Growth(order, jnp.zeros(problem.n_rows, jnp.int32), table, jnp.int32(1), projected)
+    growth = _Growth(
+        order, jnp.zeros(problem.n_rows, jnp.int32), table, jnp.int32(1), projected, all_groups(problem, len(table))
+    )
     zero, seed = jnp.zeros(1, jnp.int32), lax.bitcast_convert_type(problem.seed, jnp.int32)
     root = fresh_nodes(zero, zero, zero, n_counted[None], zero, seed[None]).only(
         zero + problem.is_within_limit(zero) > 0
     )
     must_choose = problem.leaf_capacity < problem.replace(max_leaves=None).leaf_capacity
     growth = (_grow_best_first if must_choose else _grow_fully)(problem, growth, root)
-    feature, cut, missing_right, left = growth.table.T
-    if growth.projected is not None:
-        return ObliqueNodes(*growth.projected.planes, left), growth.leaf_of_row
-    return Nodes.from_cuts(problem.bins, feature, cut, missing_right, left), growth.leaf_of_row
+    feature, cut, missing_right, left = growth.table.T[:4]
+    if growth.projected is not None and problem.oblique is not None:
+        return ObliqueNodes(*growth.projected.planes, left, problem.oblique.features.shape[1]), growth.leaf_of_row
+    sets = growth.table[:, 4:] if problem.level_words else None
+    return Nodes.from_cuts(problem.bins, feature, cut, missing_right, left, sets), growth.leaf_of_row
 
 
 def _batch_shape(problem: Problem, pairwise: bool) -> tuple[int, int]:
@@ -156,7 +162,7 @@ def _grow_best_first(problem: Problem, growth: _Growth, root: OpenNodes) -> _Gro
         file = partial(put, index=newest.leaf, where=verdict.divides)
         frontier = frontier._replace(
             nodes=file(frontier.nodes, values=newest.packed()),
-            splits=Splits(*(file(old, values=new) for old, new in zip(frontier.splits, verdict.splits, strict=True))),
+            splits=jax.tree.map(lambda old, new: file(old, values=new), frontier.splits, verdict.splits),
         ).with_gains(newest.leaf, verdict.splits.gain, verdict.divides)
         best, must_wait = frontier.best_leaf()[None], verdict.draw_again.any()
         divides = ~must_wait & (frontier.row_maxima.max(keepdims=True) > -jnp.inf)
@@ -173,9 +179,10 @@ def _grow_best_first(problem: Problem, growth: _Growth, root: OpenNodes) -> _Gro
         return (growth.n_nodes < 2 * capacity - 1) & has_leaves
 
     width, integers, floats = math.isqrt(capacity - 1) + 1, jnp.zeros(capacity, jnp.int32), jnp.zeros(capacity)
+    sets = jnp.zeros((capacity, problem.level_words), jnp.int32) if problem.level_words else None
     frontier = _Frontier(
         nodes=jnp.zeros((capacity, len(root)), jnp.int32),
-        splits=Splits(integers, integers, integers > 0, floats, floats, floats),
+        splits=Splits(integers, integers, integers > 0, floats, floats, floats, sets),
         gains=jnp.full((width, width), -jnp.inf, floats.dtype),
         row_maxima=jnp.full(width, -jnp.inf, floats.dtype),
     )
@@ -186,7 +193,7 @@ def _grow_best_first(problem: Problem, growth: _Growth, root: OpenNodes) -> _Gro
 def _search(growth: _Growth, batch: Batch) -> tuple[_Growth, Verdict]:
     local = batch.problem.localize(batch.group_sum)
     if growth.projected is None:
-        return growth, search(batch, local)
+        return growth, search(batch, local, take_rows(growth.groups, batch.nodes.node))
     projected, directions = project(batch, local, growth.projected)
     growth = growth._replace(projected=projected)
     verdict = search(growth.batch(batch.problem, batch.nodes, batch.chunk_size, batch.pairwise), local)
@@ -201,7 +208,12 @@ def _divide(growth: _Growth, batch: Batch, splits: Splits) -> tuple[_Growth, Ope
     first_child = growth.n_nodes + 2 * (rank - 1)
     order, leaf_of_row, children = partition(batch, splits, growth.leaf_of_row, first_child)
     parents = jnp.stack([splits.feature, splits.cut, splits.missing_right, first_child], 1).astype(jnp.int32)
-    records = jnp.concatenate([parents, jnp.pad(-children.leaf[:, None], [(0, 0), (3, 0)])])
+    parents = parents if splits.levels is None else jnp.concatenate([parents, splits.levels], 1)
+    records = jnp.concatenate([parents, jnp.pad(-children.leaf[:, None], [(0, 0), (3, batch.problem.level_words)])])
     places, wanted = jnp.append(batch.nodes.node, children.node), jnp.append(divides, jnp.repeat(divides, 2))
     table, n_nodes = put(growth.table, places, records, wanted), growth.n_nodes + 2 * rank[-1]
-    return _Growth(order, leaf_of_row, table, n_nodes, growth.projected), children
+    groups = growth.groups
+    if groups is not None and batch.problem.groups is not None:
+        still_open = groups[batch.nodes.node] & batch.problem.groups[splits.feature]
+        groups = put(groups, children.node, jnp.repeat(still_open, 2, 0), jnp.repeat(divides, 2))
+    return _Growth(order, leaf_of_row, table, n_nodes, growth.projected, groups), children

@@ -79,7 +79,7 @@ def _column_tests(
     limits = jnp.iinfo(ordinals.dtype)
     copies = jnp.concatenate([jnp.where(jnp.isnan(columns), end, ordinals) for end in (limits.min, limits.max)])
     sources = feature.astype(jnp.int32) + X.shape[1] * missing_right
-    copies, tests = lax.optimization_barrier((copies, (sources, _ordinals(threshold))))
+    copies, tests = lax.optimization_barrier((copies, (sources, _ordinals(threshold.astype(X.dtype)))))
 
     def goes_right(tests: PyTree, index: int) -> Array:
         source, threshold = tests

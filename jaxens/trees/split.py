@@ -40,7 +40,10 @@ class Candidates(NamedTuple):
 
 
 class Splits(NamedTuple):
-    """One entry a node. `gain` is the fall in squared error, and -inf if no candidate was allowed."""
+    """One entry a node. `gain` is the fall in squared error, and -inf if no candidate was allowed.
+
+    `levels` (nodes, words) are the sets of codes that go the other way from what `goes_right` says.
+    """
 
     feature: Array
     cut: Array
@@ -48,6 +51,7 @@ class Splits(NamedTuple):
     gain: Array
     left_weight: Array
     right_weight: Array
+    levels: Array | None = None
 
     def goes_right(self, codes: Array) -> Array:
         return jnp.where(codes == MISSING, self.missing_right, codes > self.cut)
@@ -70,7 +74,7 @@ def candidates_from_rows(codes: Array, stats: Array) -> Candidates:
 
 
 def best_splits(
-    problem: Problem, candidates: Candidates, scale: Scale, rank: Array | None, draws: Array | None
+    problem: Problem, candidates: Candidates, scale: Scale, rank: Array | None, draws: Array | None, signs: Array | None
 ) -> Splits:
     """Choose among the candidates. `feature` is a position on their features axis.
 
@@ -81,11 +85,12 @@ def best_splits(
         rank: (features, nodes), the order in which features are drawn, `problem.n_drawn` at a time until one can
             split. None if they all compete.
         draws: (features, nodes), uniform numbers that pick each feature's only cut. None to try every cut.
+        signs: From `constraints.directions`.
     """
     n_features, n_nodes = candidates.missing.shape[1:]
     wide = candidates.side_by_side() if scale.weight.ndim == 0 else candidates
-    wide_draws = None if draws is None else draws.reshape(wide.missing.shape[1:])
-    gains, drawn = gains_of(problem, wide, scale, wide_draws)
+    draws, signs = (None if each is None else each.reshape(wide.missing.shape[1:]) for each in (draws, signs))
+    gains, drawn = gains_of(problem, wide, scale, draws, signs)
     feature_gains = jnp.maximum(gains[0], gains[-1]).max(0).reshape(n_features, -1)
     feature = best_feature(feature_gains, rank, problem.n_drawn)
 
@@ -117,7 +122,7 @@ def best_splits(
 
 
 def gains_of(
-    problem: Problem, candidates: Candidates, scale: Scale, draws: Array | None
+    problem: Problem, candidates: Candidates, scale: Scale, draws: Array | None, signs: Array | None
 ) -> tuple[list[Array], Array | None]:
     """The `separation` of each of the `sides`, or -inf where a cut is not allowed; and the cuts drawn, if any."""
     cuts, left, missing, whole = candidates
@@ -126,7 +131,10 @@ def gains_of(
     if draws is not None:
         drawn = _random_cuts(cuts, value_weights, whole[None, 0] - missing[0], draws)
         allowed &= cuts == jnp.where(cuts <= drawn[None], cuts, 0).max(0, keepdims=True)
-    apart = [separation(problem, side, whole, scale) for side in candidates.sides(problem)]
+    if signs is not None:
+        # Setting only the missing values apart orders nothing.
+        signs = signs[None] * (left[:, 0] < whole[None, None, 0])
+    apart = [separation(problem, side, whole, scale, signs) for side in candidates.sides(problem)]
     return [jnp.where(allowed, each, -jnp.inf) for each in apart], drawn
 
 
@@ -145,7 +153,7 @@ def is_worthwhile(problem: Problem, splits: Splits) -> Array:
     return splits.gain > 0
 
 
-def separation(problem: Problem, left: Array, whole: Array, scale: Scale) -> Array:
+def separation(problem: Problem, left: Array, whole: Array, scale: Scale, signs: Array | None) -> Array:
     """The gain but for `penalty`, from the children's difference: subtracting their scores would cancel digits."""
     right = whole[None, :, None] - left
     first_target = problem.n_stats - problem.loss.n_scores
@@ -155,7 +163,8 @@ def separation(problem: Problem, left: Array, whole: Array, scale: Scale) -> Arr
     gap = left[:, first_target:] / left_pull[:, None] - right[:, first_target:] / right_pull[:, None]
     apart = reduce_along(jnp.add, gap**2, 1) * (left_pull * right_pull / (left_pull + right_pull))
     is_large_enough = jnp.minimum(left[:, 0], right[:, 0]) >= jnp.maximum(least, 1)
-    return jnp.where(is_large_enough & (apart >= 0), apart, -jnp.inf)
+    is_in_order = True if signs is None else gap[:, 0] * signs <= 0
+    return jnp.where(is_large_enough & is_in_order & (apart >= 0), apart, -jnp.inf)
 
 
 def penalty(problem: Problem, whole: Array, scale: Scale) -> Array:

@@ -5,9 +5,10 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxens.core.arrays import take, take_cells
+from jaxens.core.arrays import check_width, take, take_cells
 from jaxens.core.mesh import by_row
-from jaxens.trees.binning import MISSING, Bins
+from jaxens.trees.binning import MISSING, Bins, level_codes
+from jaxens.trees.levels import is_listed
 from jaxens.trees.table import Nodes, ObliqueNodes
 
 
@@ -17,13 +18,16 @@ def find_leaves(nodes: Nodes, X: Array) -> Array:
 
 
 def _find_leaves(nodes: Nodes, X: Array) -> Array:
+    check_width(X, nodes.n_features)
     row = jnp.arange(len(X), dtype=jnp.int32)
+    return _descend(nodes, lambda node: sends_right(nodes, node, take_cells(X, row, take(nodes.feature, node))), len(X))
 
-    def goes_right(node: Array) -> Array:
-        value = take_cells(X, row, take(nodes.feature, node))
-        return (value > take(nodes.threshold, node)) | (jnp.isnan(value) & take(nodes.missing_right, node))
 
-    return _descend(nodes, goes_right, len(X))
+def sends_right(nodes: Nodes, node: Array, value: Array) -> Array:
+    right = (value > take(nodes.threshold, node)) | (jnp.isnan(value) & take(nodes.missing_right, node))
+    if nodes.levels is None:
+        return right
+    return right ^ is_listed(nodes.levels, node, level_codes(value, 32 * nodes.levels.shape[1] - 1))
 
 
 def find_binned_leaves(nodes: Nodes, bins: Bins) -> Array:
@@ -34,16 +38,21 @@ def find_binned_leaves(nodes: Nodes, bins: Bins) -> Array:
 def _find_binned_leaves(nodes: Nodes, upper: Array, rows: tuple[Array, Array]) -> Array:
     bins = Bins(rows[0], upper, rows[1].T)
     cut = 1 + jnp.sum(take(bins.upper, nodes.feature)[:, 1:] < nodes.threshold[:, None], 1, dtype=jnp.int32)
+    if nodes.levels is not None:
+        cut = jnp.where(nodes.threshold == jnp.inf, bins.width - 1, cut)
+        cut = jnp.where(nodes.levels.any(1) & nodes.missing_right, MISSING, cut)
     rules = cut << 1 | nodes.missing_right
 
     def goes_right(node: Array) -> Array:
         code, rule = bins.code_of(take(nodes.feature, node)), take(rules, node)
-        return (code > rule >> 1) | ((code == MISSING) & (rule & 1 > 0))
+        right = (code > rule >> 1) | ((code == MISSING) & (rule & 1 > 0))
+        return right if nodes.levels is None else right ^ is_listed(nodes.levels, node, code)
 
     return _descend(nodes, goes_right, len(bins.codes))
 
 
 def find_oblique_leaves(nodes: ObliqueNodes, features: Array) -> Array:
+    check_width(features, nodes.n_features)
     nodes, features = lax.stop_gradient((nodes, features))
     row = jnp.arange(len(features), dtype=jnp.int32)[:, None]
 

@@ -228,12 +228,12 @@ def test_progress_shows_a_bar_and_changes_nothing(learner, capsys):
     assert "37/37" in capsys.readouterr().err
 
 
-def test_a_traced_fit_is_one_scan_whatever_the_number_of_rounds():
+def test_a_traced_fit_is_one_size_of_program_whatever_the_number_of_rounds():
     def program(n_rounds):
         return str(jax.make_jaxpr(lambda y: fit(je.boosting(ridge, n_rounds=n_rounds), X, y))(Y))
 
-    assert program(1234).count("length=1234") == 1
-    assert program(1234).count("scan[") == program(5).count("scan[")
+    assert program(1234).count("length=35") == program(1234).count("length=36") == 1
+    assert program(1234).count(" = ") == program(55).count(" = ")
 
 
 def test_a_loss_without_gradients_gets_a_warning():

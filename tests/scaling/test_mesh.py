@@ -120,7 +120,8 @@ def test_a_boosters_traffic_and_memory_follow_the_documented_formulas():
 
 @pytest.mark.parametrize("name", ["forest", "boosting", "linear", "network"])
 def test_no_device_is_sent_an_array_of_more_than_one_number_a_row(name):
-    assert 0 < max(collective_sizes(compiled(CASES[name][0], 1_000_000, 12))) < 1_001_000
+    learner = je.random_forest(n_members=2, max_leaves=100_000) if name == "forest" else CASES[name][0]
+    assert 0 < max(collective_sizes(compiled(learner, 1_000_000, 12))) < 1_001_000
 
 
 @pytest.mark.parametrize(

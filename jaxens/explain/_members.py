@@ -19,8 +19,6 @@ from jaxens.core.pytree import PyTree
 from jaxens.core.sums import weighted_mean
 from jaxens.ensembles.boosting import Boosting
 
-__all__ = ["Decomposition", "bias_variance_diversity", "error_correlation", "majority_error"]
-
 
 def majority_error(n: int, p: ArrayLike, *, ties: float = 0.0) -> Any:
     """The probability that more than half of `n` independent voters are wrong, if each is with probability `p`.

@@ -1,0 +1,52 @@
+"""Saving and loading models. docs/saving.md describes the format."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxens.api.model import Model, checked_model, predict
+from jaxens.core.pytree import is_traced
+from jaxens.storage.archive import Refusal, reading, write
+from jaxens.storage.describing import Describer
+from jaxens.storage.rebuilding import Rebuilder
+
+Functions = Mapping[str, Callable[..., Any]] | Iterable[Callable[..., Any]]
+
+
+def save(model: Model, path: str | os.PathLike[str]) -> None:
+    """Write a model to one `.npz` file, at exactly this path. If that fails, a file already there is left whole.
+
+    The file holds arrays and JSON, never code: your own functions and classes are saved by name.
+    """
+    if is_traced(checked_model(model)):
+        raise TypeError("the model is traced: return it from jit, and save it outside")
+    describer = Describer()
+    write(path, describer.describe(model, "model"), describer.arrays)
+
+
+def load(path: str | os.PathLike[str], functions: Functions | None = None) -> Model:
+    """Read a model that `save` wrote, in this release or an earlier one. A damaged or newer file raises `ValueError`.
+
+    Args:
+        path: The file.
+        functions: Your own functions and classes, as a list or by name. Those that predicting needs must be here. Any
+            other, such as a loss, raises an error only if it is called.
+    """
+    if functions is not None and not isinstance(functions, Mapping):
+        functions = {getattr(each, "__name__", ""): each for each in functions}
+    with reading(path) as (description, read_array):
+        model = Rebuilder(read_array, functions or {}).rebuild(description)
+        if not isinstance(model, Model):
+            raise Refusal("it holds no model")
+        jax.eval_shape(_predict_with_each, model)
+    return jax.device_put(model)
+
+
+def _predict_with_each(model: Model) -> Any:
+    """Tracing this checks that the arrays' shapes fit together, and finds the functions that are needed."""
+    if model.valid.ndim:
+        return jax.vmap(_predict_with_each)(model)
+    return predict(model, jnp.zeros((1, *model._schema.feature_shift.high.shape)))

@@ -1,0 +1,91 @@
+"""The container: a zip of `.npy` arrays, one of which is a JSON header."""
+
+import io
+import json
+import math
+import os
+import secrets
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxens.api.driver import check_budget
+
+FORMAT_VERSION = 1
+_FORMAT_NAME = "jaxens"
+# Deflate cannot shrink data by more.
+_MOST_COMPRESSION = 1032
+
+
+class Refusal(ValueError):
+    """A reason not to load a file, other than damage."""
+
+
+def write(path: str | os.PathLike[str], description: Any, arrays: dict[str, Any]) -> None:
+    header = json.dumps({"format": _FORMAT_NAME, "version": FORMAT_VERSION, "model": description}, allow_nan=False)
+    target = Path(path).resolve()
+    unfinished = target.with_name(f".{secrets.token_hex(8)}.unfinished")
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"there is no folder {target.parent} to save in")
+    try:
+        with unfinished.open("xb") as file:
+            np.savez_compressed(file, header=np.frombuffer(header.encode(), np.uint8), **arrays)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.is_file():
+            unfinished.chmod(target.stat().st_mode)
+        unfinished.replace(target)
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+@contextmanager
+def reading(path: str | os.PathLike[str]) -> Iterator[tuple[Any, Callable[[str], np.ndarray]]]:
+    """The model's description, and a reader of arrays by name. Any failure within becomes one clear error."""
+    with open(path, "rb") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                size = sum(member.file_size for member in archive.infolist())
+                if size > _MOST_COMPRESSION * os.fstat(file.fileno()).st_size:
+                    raise ValueError(f"it claims to hold {size:,} bytes")
+                check_budget(size)
+                yield _description(archive), partial(_read_array, archive)
+        except Refusal as error:
+            raise ValueError(f"cannot load {path}: {error}") from None
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise ValueError(f"{path} is damaged, or is not a jaxens model: {error}") from error
+
+
+def _description(archive: zipfile.ZipFile) -> Any:
+    header = json.loads(_read_array(archive, "header").tobytes())
+    if header["format"] != _FORMAT_NAME or header["version"] < 1:
+        raise ValueError("its header names another format")
+    if header["version"] > FORMAT_VERSION:
+        raise Refusal(
+            f"it has format version {header['version']}, which is newer than this release's {FORMAT_VERSION}. "
+            "Upgrade jaxens."
+        )
+    return header["model"]
+
+
+def _read_array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
+    """`np.load` would allocate whatever shape the array claims, and might stop short of the checksum."""
+    member = archive.getinfo(f"{name}.npy")
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise ValueError(f"the array {name} has an unknown compression")
+    with archive.open(member) as stream:
+        content = stream.read(member.file_size + 1)
+    prelude = io.BytesIO(content)
+    np.lib.format.read_magic(prelude)
+    shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(prelude)
+    if dtype.kind not in "biufc" or math.prod(shape) * dtype.itemsize != len(content) - prelude.tell():
+        raise ValueError(f"the array {name} does not hold the {dtype} numbers of shape {shape} that it claims")
+    array = np.frombuffer(content, dtype, offset=prelude.tell()).reshape(shape, order="F" if is_fortran else "C")
+    return array.astype(dtype.newbyteorder("="), copy=False)

@@ -1,0 +1,85 @@
+"""A model as JSON, with its arrays set aside."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxens.storage import known
+
+
+class Describer:
+    """Anything but a plain JSON value becomes an object whose first key says what it is."""
+
+    def __init__(self) -> None:
+        self.arrays: dict[str, np.ndarray] = {}
+        self._named: dict[str, Any] = {}
+
+    def describe(self, value: Any, role: str) -> Any:
+        """`role` is the name of the field that holds the value."""
+        if isinstance(value, jax.Array | np.ndarray):
+            return self._array(value)
+        if isinstance(value, np.generic) and value.dtype.kind in "biufU":
+            value = value.item()
+        if value is None or isinstance(value, bool | int | str):
+            return value
+        if isinstance(value, float):
+            return value if math.isfinite(value) else {"float": str(value)}
+        if type(value) in (list, tuple):
+            return {type(value).__name__: [self.describe(each, role) for each in value]}
+        if type(value) is dict:
+            return {"dict": [[self.describe(each, role) for each in pair] for pair in value.items()]}
+        return self._object(value, role)
+
+    def _object(self, value: Any, role: str) -> Any:
+        if isinstance(value, bytes):
+            return {"bytes": value.hex()}
+        for kind, cls in known.TIMES.items():
+            if isinstance(value, cls):
+                return {kind: value.isoformat()}
+        if isinstance(value, jax.tree_util.Partial):
+            return {"partial": self.describe([value.func, value.args, value.keywords], role)}
+        is_pytree = jax.tree.structure(value).node_data() is not None
+        if (names := _field_names(value, is_pytree)) is not None:
+            cls, fields = type(value), {name: self.describe(getattr(value, name), name) for name in names}
+            if known.classes().get(cls.__name__) is cls:
+                return {"class": cls.__name__, "fields": fields}
+            return {"user_class": self._name(cls, role), "fields": fields}
+        if callable(value) and not is_pytree:
+            names = [name for name, function in known.FUNCTIONS.items() if function is value]
+            return {"function": names[0]} if names else {"user_function": self._name(value, role)}
+        raise TypeError(
+            f"cannot save the {type(value).__name__} in the model's {role!r}: a file holds arrays, numbers, text, "
+            "functions, and tuples, lists, dicts, named tuples and pytree dataclasses of those"
+        )
+
+    def _array(self, value: Any) -> dict[str, str]:
+        name, extra = str(len(self.arrays)), {}
+        if value.dtype == jnp.bfloat16:
+            value, extra = value.astype(np.float32), {"dtype": "bfloat16"}
+        elif getattr(value.dtype, "kind", "key") not in "biufc":
+            raise TypeError(f"cannot save an array of {value.dtype}")
+        self.arrays[name] = np.asarray(value)
+        return {"array": name, **extra}
+
+    def _name(self, code: Any, role: str) -> str:
+        """Its own name or, for a lambda, its role. A second of one name gets `_2`."""
+        own = getattr(code, "__name__", "")
+        stem = name = own if own.isidentifier() else role.removesuffix("_fn")
+        number = 1
+        while self._named.setdefault(name, code) is not code:
+            number += 1
+            name = f"{stem}_{number}"
+        return name
+
+
+def _field_names(value: Any, is_pytree: bool) -> list[str] | None:
+    """None unless it is a record."""
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return list(value._fields)
+    if is_pytree and dataclasses.is_dataclass(value):
+        return [field.name for field in dataclasses.fields(value)]
+    return None

@@ -1,0 +1,102 @@
+"""A model from its description."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxens.core.pytree import Struct
+from jaxens.storage import known
+from jaxens.storage.archive import Refusal
+
+
+@dataclasses.dataclass(frozen=True)
+class AbsentFunction:
+    """Stands in for a function that was not handed back, and keeps its name for the next `save`."""
+
+    name: str
+
+    @property
+    def __name__(self) -> str:
+        return self.name
+
+    def __call__(self, *arguments: Any, **settings: Any) -> NoReturn:
+        raise _absent("function", self.name)
+
+
+def _absent(what: str, name: str) -> Refusal:
+    return Refusal(f"this needs your {what} {name!r}: hand it back with load(path, functions={{{name!r}: ...}})")
+
+
+class Rebuilder:
+    def __init__(self, read_array: Callable[[str], np.ndarray], functions: Mapping[str, Any]) -> None:
+        self._read_array, self._functions = read_array, functions
+        self._absent: dict[str, AbsentFunction] = {}
+        self._arrays_read: set[str] = set()
+
+    def rebuild(self, description: Any) -> Any:
+        match description:
+            case None | bool() | int() | float() | str():
+                return description
+            case {"array": str(name)}:
+                return self._array(name, description)
+            case {"float": str(text)}:
+                return float(text)
+            case {"tuple": list(items)}:
+                return tuple(map(self.rebuild, items))
+            case {"list": list(items)}:
+                return list(map(self.rebuild, items))
+            case {"dict": list(pairs)}:
+                return {self.rebuild(key): self.rebuild(value) for key, value in pairs}
+            case {"bytes": str(text)}:
+                return bytes.fromhex(text)
+            case {"datetime": str(text)} | {"date": str(text)}:
+                return known.TIMES[next(iter(description))].fromisoformat(text)
+            case {"partial": parts}:
+                function, arguments, settings = self.rebuild(parts)
+                return jax.tree_util.Partial(function, *arguments, **settings)
+            case {"function": str(name)}:
+                return _look_up("function", known.FUNCTIONS, name)
+            case {"user_function": str(name)}:
+                return self._functions.get(name) or self._absent.setdefault(name, AbsentFunction(name))
+            case {"class": str(name), "fields": dict(fields)}:
+                return self._record(_look_up("class", known.classes(), name), fields)
+            case {"user_class": str(name), "fields": dict(fields)}:
+                if not isinstance(self._functions.get(name), type):
+                    raise _absent("class", name)
+                return self._record(self._functions[name], fields)
+        raise ValueError(f"its header has the unknown entry {str(description)[:80]}")
+
+    def _array(self, name: str, description: dict[str, Any]) -> Any:
+        # Otherwise a small file could fill memory with copies.
+        if name in self._arrays_read:
+            raise ValueError(f"the array {name} is used twice")
+        self._arrays_read.add(name)
+        array = self._read_array(name)
+        if description.get("dtype") == "bfloat16":
+            return array.astype(jnp.bfloat16)
+        if array.dtype == np.float64 and jnp.result_type(float) != np.float64:
+            raise Refusal("it was fitted under jax_enable_x64, and would predict otherwise without it")
+        return array
+
+    def _record(self, cls: Any, described: dict[str, Any]) -> Any:
+        fields = {name: self.rebuild(value) for name, value in described.items()}
+        if issubclass(cls, tuple | Struct):
+            record = cls(**fields)
+        else:
+            # A module's own `__init__` takes sizes and a key, not its fields.
+            record = object.__new__(cls)
+            for field in dataclasses.fields(cls):
+                object.__setattr__(record, field.name, fields[field.name])
+        if isinstance(record, Struct):
+            record.check()
+        return record
+
+
+def _look_up(what: str, table: Mapping[str, Any], name: str) -> Any:
+    if name not in table:
+        raise Refusal(f"it names the {what} {name!r}, which this release does not know. It may be from a newer one.")
+    return table[name]

@@ -1,0 +1,87 @@
+"""The pictures hold the right numbers, and users' text as it is."""
+
+import io
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import pytest
+from matplotlib.text import Text
+
+import jaxens as je
+from tests.helpers import fit, regression
+
+# As mathematics, each of these fails to parse.
+FIRST, SECOND, KIND, LEVEL, LABEL = r"$\a$", r"from $1_ to $2", r"$\kind$", r"$\level$", r"_$\label$"
+X, Y = regression(120)
+FRAME = pd.DataFrame({FIRST: X[:, 0], SECOND: X[:, 1], KIND: np.where(X[:, 2] > 0, LEVEL, r"$\other$")})
+LABELS = np.where(Y + 2 * (X[:, 2] > 0) > 1, LABEL, "plain")
+
+
+@pytest.fixture(scope="module")
+def model():
+    learner = je.gradient_boosting(n_rounds=30, max_depth=2, learning_rate=0.9, patience=3, max_features=None)
+    return fit(learner, FRAME, LABELS, loss=je.losses.logistic())
+
+
+@pytest.fixture(autouse=True)
+def close_figures():
+    yield
+    plt.close("all")
+
+
+def drawn_text(ax):
+    ax.figure.savefig(io.BytesIO(), format="png")
+    return "\n".join(text.get_text() for text in ax.figure.findobj(Text))
+
+
+def test_the_learning_curve_is_the_history(model):
+    given = plt.subplots()[1]
+    assert je.plot.learning_curve(model, ax=given) is given
+    np.testing.assert_array_equal(given.lines[1].get_ydata(), model.params.validation_loss)
+    assert given.lines[2].get_xdata()[0] == model.params.best_round
+
+
+def test_bars_and_dots_are_the_explanations_largest_first(model):
+    importance, shap = je.explain.gain_importance(model), je.explain.shap_values(model, FRAME)
+    bars, dots = je.plot.importance(importance), je.plot.shap_summary(shap)
+    np.testing.assert_allclose([bar.get_width() for bar in bars.patches], np.sort(importance.values))
+    np.testing.assert_allclose(
+        dots.collections[-1].get_offsets()[:, 0], shap.values[:, np.abs(shap.values).mean(0).argmax()]
+    )
+    assert all(name in drawn_text(ax) for name in FRAME for ax in (bars, dots))
+
+
+@pytest.mark.parametrize(("column", "text"), [(FIRST, FIRST), (KIND, LEVEL)])
+def test_the_dependence_curve_is_the_average(model, column, text):
+    dependence = je.explain.partial_dependence(model, FRAME, column)
+    ax = je.plot.partial_dependence(dependence, n_individual=5)
+    np.testing.assert_array_equal([line.get_ydata() for line in ax.lines[5:]], [dependence.average])
+    assert text in drawn_text(ax)
+
+
+def test_a_tree_shows_its_tests_and_leaves(model):
+    frame = pd.DataFrame({FIRST: [1, 1, 2, 2, 2, 2, 2], KIND: ["a", "a", LEVEL, LEVEL, "a", "a", "a"]})
+    ax = je.plot.tree(fit(je.tree(), frame, [50.0, 50, 1, 1, 2, 2, 2]))
+    boxes = [text.get_text() for text in ax.texts if "rows" in text.get_text()]
+    assert boxes == [f"{FIRST} ≤ 1.5\n7 rows", "50\n2 rows", f"{KIND} in\n{LEVEL}\n5 rows", "1\n2 rows", "2\n3 rows"]
+    assert LEVEL in drawn_text(ax) and "108 rows" in drawn_text(je.plot.tree(model, 1))
+    with pytest.raises(ValueError, match="member must be below"):
+        je.plot.tree(model, 30)
+
+
+def test_the_boundary_divides_the_plane_where_the_model_does():
+    ax = je.plot.decision_boundary(
+        fit(je.stump(), FRAME, labels := np.where(X[:, 0] > 0, LABEL, "plain"), loss=je.losses.logistic()),
+        FRAME,
+        labels,
+    )
+    xs, codes = ax.collections[0].get_coordinates()[0, 1:, 0], ax.collections[0].get_array()[0]
+    assert abs(xs[codes == 1].max()) < 0.1
+    assert LABEL in drawn_text(ax) and SECOND in drawn_text(ax)
+
+
+def test_calibration_plots_each_groups_frequency():
+    X, y = np.repeat([0.0, 1], 10)[:, None], np.arange(20) % 10 < np.repeat([2, 9], 10)
+    ax = je.plot.calibration(fit(je.stump(), X, y, loss=je.losses.logistic()), X, ~y)
+    np.testing.assert_allclose(ax.lines[1].get_xydata(), [[0.2, 0.8], [0.9, 0.1]], atol=1e-6)

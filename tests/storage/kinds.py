@@ -1,0 +1,137 @@
+"""A small model of each kind. `python -m tests.storage.kinds` saves those that the current format's folder lacks.
+
+A saved file is never rewritten: every later release must open it.
+"""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pandas as pd
+
+import jaxens as je
+from jaxens.storage.archive import FORMAT_VERSION
+from tests.helpers import KEY
+
+losses, sampling = je.losses, je.sampling
+SAVED = Path(__file__).parent / "saved"
+
+_row = np.arange(60)
+FRAME = pd.DataFrame(
+    {
+        "x": np.where(_row % 11 == 3, np.nan, np.sin(_row)),
+        "cost in $": _row * 7 % 13,
+        "town": np.array(["Århus", "b", None, "c", "d"], object)[_row % 5],
+        "day": pd.Timestamp("2024-01-01") + pd.to_timedelta(_row * 5 % 17, "D"),
+    }
+)
+REAL = np.sin(_row) + (_row % 5 == 1) + _row * 7 % 13 / 10 + np.cos(_row**2) / 3
+TWO, THREE = np.where(REAL > 0.8, "yes", "no"), np.digitize(REAL, [0.4, 1.2]) - 1
+POSITIVE, COUNTS = np.exp(REAL), np.exp(REAL).round()
+
+
+class Line(NamedTuple):
+    slope: jax.Array
+    rest: dict
+
+
+def fit_line(key, X, y, weights, loss):
+    return Line(jnp.average(y, weights=weights) / 6, {"key": jax.random.key_data(key), "tiny": jnp.ones(2, jnp.bfloat16)})
+
+
+def predict_line(line, X):
+    return line.slope * X[:, 1]
+
+
+def init(key, X):
+    return {"kernel": jax.random.normal(key, (2,))}
+
+
+def apply(parameters, X):
+    return jnp.nan_to_num(X[:, :2]) @ parameters["kernel"]
+
+
+def cauchy(score, y, scale):
+    return jnp.log1p(((score - y) / scale) ** 2)
+
+
+def laplace(score, y):
+    return -jnp.abs(y - score)
+
+
+def spread_of_errors(scores, y, weights):
+    errors = scores - y
+    return jnp.average((errors - jnp.average(errors, weights=weights)) ** 2, weights=weights)
+
+
+def second_column(X):
+    return X[:, 1] / 6
+
+
+NEEDED = [Line, predict_line, apply, second_column]
+LINE, FIXED, STUMP = je.learner(fit_line, predict_line), je.frozen(second_column), je.stump()
+PAIR, SHORT = [LINE, FIXED], {"n_rounds": 3}
+KINDS = {
+    "constant": (je.constant(), REAL, losses.quantile([0.2, 0.8])),
+    "tree": (je.tree(), 1e9 + REAL, None),
+    "forest": (je.random_forest(n_members=3, categorical=["cost in $"]), TWO, losses.logistic()),
+    "extra_trees": (je.extra_trees(n_members=2, max_depth=2, combine="vote"), THREE, losses.softmax()),
+    "quantile_forest": (je.quantile_forest(n_members=2), REAL, None),
+    "oblique_forest": (je.oblique_forest(n_members=2, max_depth=2), REAL, None),
+    "boosting": (
+        je.gradient_boosting(**SHORT, max_depth=2, subsample=0.8, patience=2, monotone={"x": 1}, interactions=[[0, 2]]),
+        COUNTS,
+        losses.poisson(),
+    ),
+    "joint_boosting": (je.boosting(je.oblivious_tree(max_depth=2), **SHORT, joint=True), THREE, losses.softmax()),
+    "scheduled_boosting": (
+        je.boosting(je.subspace(STUMP), **SHORT, learning_rate=optax.linear_schedule(1, 0.1, 3)),
+        REAL,
+        losses.custom(cauchy, params=2.0),
+    ),
+    "survival": (je.boosting(STUMP, **SHORT), (POSITIVE, _row % 4 > 0), losses.cox()),
+    "coupled": (je.boosting(STUMP, **SHORT), REAL, losses.coupled(spread_of_errors)),
+    "adaboost": (je.adaboost(STUMP, **SHORT), REAL > 0.8, losses.exponential()),
+    "linear": (je.linear(), POSITIVE, losses.gamma()),
+    "svm": (je.svm(n_landmarks=8), TWO, losses.hinge()),
+    "deep_ensemble": (
+        je.deep_ensemble(n_members=2, hidden=(3,), activation=jax.nn.gelu, n_epochs=2),
+        REAL,
+        losses.normal(),
+    ),
+    "network": (je.standardize(je.network(init, apply, optimizer=optax.sgd(0.1), n_epochs=2)), REAL, losses.huber()),
+    "neighbors": (je.standardize(je.neighbors()), REAL, losses.absolute_error()),
+    "embedding": (je.neighbors(embed=(init, apply), n_episodes=2), TWO, losses.logistic()),
+    "target_encode": (je.target_encode(STUMP, min_levels=2), REAL, losses.student_t()),
+    "averaging": (je.averaging(PAIR, weights=[1, 2]), COUNTS, losses.tweedie(1.5)),
+    "voting": (je.voting([STUMP, je.constant()]), TWO, losses.logistic()),
+    "bayesian_averaging": (je.bayesian_averaging(PAIR, folds=sampling.forward_folds(n_folds=2)), REAL, None),
+    "selection": (je.selection(PAIR, folds=sampling.holdout()), REAL, losses.epsilon_insensitive()),
+    "stacking": (je.stacking([LINE, je.stacking(PAIR, meta=je.greedy(), refit=False)], folds=_row % 2), REAL, None),
+    "inverse_error": (
+        je.stacking(PAIR, meta=je.inverse_error(), folds=sampling.kfold()),
+        REAL,
+        losses.log_density(laplace),
+    ),
+    "calibrate": (je.calibrate(STUMP, folds=sampling.stratified_kfold(n_folds=2)), TWO, losses.logistic()),
+    "isotonic": (je.calibrate(FIXED, method="isotonic", folds=sampling.group_kfold()), REAL, None),
+    "cross_fit": (je.cross_fit(je.constant(), folds=2), COUNTS, losses.negative_binomial()),
+    "mixture": (je.mixture_of_experts(PAIR, n_rounds=2, n_starts=1), REAL, None),
+}
+
+
+def fitted(name):
+    learner, y, loss = KINDS[name]
+    return je.fit(KEY, learner, FRAME, y, loss=loss, groups=_row // 2 if name == "isotonic" else None)
+
+
+if __name__ == "__main__":
+    folder = SAVED / f"format_{FORMAT_VERSION}"
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in KINDS:
+        if not (path := folder / f"{name}.npz").exists():
+            je.save(model := fitted(name), path)
+            np.savetxt(path.with_suffix(".txt"), model(FRAME[:20]), "%.17g")
