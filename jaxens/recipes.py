@@ -222,14 +222,14 @@ def auto() -> Learner:
 
     Each is fitted to six folds, and the fold models are kept and averaged, so nothing is fitted again.
     """
-    searched: dict[str, Any] = {"max_features": 0.4, "sketch_size": 4}
-    rounds: dict[str, Any] = {"n_rounds": 1000, "patience": 40, "joint": True}
+    searched: dict[str, Any] = {"max_features": 0.4, "sketch_size": 2}
+    rounds: dict[str, Any] = {"n_rounds": 400, "patience": 30, "joint": True}
     members = [
-        boosting(tree(max_depth=6, min_leaf_weight=5, l2=3, **searched), learning_rate=0.05, **rounds),
-        boosting(oblivious_tree(l2=3, **searched), learning_rate=0.08, **rounds),
-        random_forest(n_members=20, max_features="third", max_leaves=None),
-        extra_trees(n_members=20, max_features=0.6),
+        boosting(tree(max_depth=6, min_leaf_weight=5, l2=3, **searched), learning_rate=0.09, **rounds),
+        boosting(oblivious_tree(l2=3, **searched), learning_rate=0.14, **rounds),
+        # Forests that differ only in a number compile once.
+        *(extra_trees(n_members=12, max_features=0.5, min_leaf_weight=least) for least in (1, 5)),
         linear(),
-        mlp(hidden=(128, 128), batch_size=128, n_epochs=80, learning_rate=0.006, patience=30),
+        mlp(hidden=(128, 128), batch_size=128, n_epochs=60, learning_rate=0.008, patience=30),
     ]
     return stacking([target_encode(each, min_levels=64) for each in members], meta=greedy(), folds=6, refit=False)

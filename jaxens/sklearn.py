@@ -149,7 +149,7 @@ def _parts(value: Any) -> dict[str, Any]:
 
 
 def _nested_settings(path: str, value: Any) -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for name, part in _parts(value).items():
         found |= {f"{path}__{name}": part} | _nested_settings(f"{path}__{name}", part)
     return found

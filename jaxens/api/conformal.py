@@ -135,7 +135,7 @@ def _require_enough(weights: Array, coverage: Array, what: str) -> None:
 def _band(model: Model, X: Array, offset: Array | None, coverage: Array) -> tuple[Array, Array, Array]:
     """The model's own lower and upper ends, and the unit in which a miss is measured."""
     if has_quantiles(model) and offset is None:
-        forest, params, X = model.learner.unwrap(model.params, X)
+        forest, params, X = unwrap(model, X, Replicate, _NEEDS_BAGGING)
         levels = jnp.stack([1 - coverage, 1 + coverage]) / 2
         low, high = forest.learner.learner.quantiles(params.members, params.member_weights, X, levels).T
         return low, high, jnp.ones_like(low)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +40,7 @@ def run_on(layout: Layout | None, fn: Callable[..., PyTree], *arguments: PyTree,
 
     def run(replaced: dict[int, Array]) -> PyTree:
         with laid_out(layout):
-            return fn(*structure.unflatten([replaced.get(index, leaf) for index, leaf in enumerate(leaves)]))
+            return fn(*jax.tree.unflatten(structure, [replaced.get(index, leaf) for index, leaf in enumerate(leaves)]))
 
     if _is_staged() or is_traced(explicit):
         meshes = [jax.typeof(leaf).sharding.mesh for leaf in explicit.values()] + [jax.sharding.get_abstract_mesh()]
@@ -49,7 +49,7 @@ def run_on(layout: Layout | None, fn: Callable[..., PyTree], *arguments: PyTree,
         with jax.sharding.use_abstract_mesh(meshes[0]):
             out = PartitionSpec(layout.axes) if by_rows else PartitionSpec()
             return jax.sharding.auto_axes(run, out_sharding=out)(explicit)
-    with nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(layout.mesh):
+    with nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(cast(Mesh, layout.mesh)):
         result = run({i: jax.device_put(leaf, _auto_sharding(leaf.sharding)) for i, leaf in explicit.items()})
     if by_rows and explicit:
         return jax.device_put(

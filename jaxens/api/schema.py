@@ -19,7 +19,7 @@ from jaxens.core.data import Data
 from jaxens.core.learner import Learner, layers
 from jaxens.core.loss import ClassificationLoss, Loss
 from jaxens.core.mesh import fetch_rows, spread_rows
-from jaxens.core.pytree import PyTree, Struct, is_at_hand, is_traced, static
+from jaxens.core.pytree import PyTree, Struct, is_at_hand, is_traced, static, structure_of
 from jaxens.losses import custom, squared_error
 
 
@@ -125,7 +125,7 @@ def continued_loss(loss: Any, earlier: Loss, y: PyTree, n: int) -> Loss:
         return earlier
     y = target_arrays("y", y, n)
     loss = _as_loss(loss, y).for_targets(y)
-    if jax.tree.structure(loss) != jax.tree.structure(earlier) or loss.score_shape != earlier.score_shape:
+    if structure_of(loss) != structure_of(earlier) or loss.score_shape != earlier.score_shape:
         raise ValueError(f"init was fitted under {earlier}, so it cannot be continued under {loss}")
     return loss
 

@@ -65,6 +65,11 @@ class Recipe(Struct):
         return f"{name}({_arguments(self)})"
 
 
+def structure_of(tree: PyTree) -> Any:
+    """`jax.tree.structure`, whose type mypy cannot follow."""
+    return jax.tree.structure(tree)
+
+
 def is_traced(tree: PyTree) -> bool:
     """Whether any leaf's value is unknown, as under `jit`, `vmap` or `grad`."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))

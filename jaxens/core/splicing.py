@@ -6,21 +6,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxens.core.pytree import PyTree
+from jaxens.core.pytree import PyTree, structure_of
 from jaxens.core.trimming import Trimmable, generalize
 
 
 def check_same_kind(learner: PyTree, earlier: PyTree) -> None:
     """Members are stacked, so they must agree in every setting that fixes a shape."""
-    if jax.tree.structure(learner) != jax.tree.structure(earlier):
+    if structure_of(learner) != structure_of(earlier):
         raise ValueError(f"init has members of {earlier}, which cannot be stacked with members of {learner}")
 
 
 def splice(earlier: PyTree, later: PyTree, at: Array | int) -> PyTree:
     """A stack as long as both, with `later` written from position `at`."""
-    if jax.tree.structure(earlier) != jax.tree.structure(later):
+    if structure_of(earlier) != structure_of(later):
         earlier, later = generalize(earlier), generalize(later)
-    if jax.tree.structure(earlier) != jax.tree.structure(later):
+    if structure_of(earlier) != structure_of(later):
         raise ValueError(
             "init's members differ in form from the new ones. Either its data had other rows or gaps, or only one of "
             "the two fits was traced."

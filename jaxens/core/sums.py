@@ -37,7 +37,7 @@ def segment_totals(values: Array, segment: Array, n_segments: int) -> Array:
     """Sum `values` of shape (rows, columns) into (n_segments, columns)."""
     if layout_of("rows") is None:
         return _own_totals(values, segment, n_segments)
-    return on_shards(lambda rows: (None, add_shards(_own_totals(*rows, n_segments))), (values, segment))[1]
+    return on_shards(lambda rows: (None, add_shards(_own_totals(rows[0], rows[1], n_segments))), (values, segment))[1]
 
 
 def _own_totals(values: Array, segment: Array, n_segments: int) -> Array:

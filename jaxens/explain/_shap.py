@@ -73,8 +73,8 @@ def _of_tree(learner: Tree, tree: FittedTree, X: Array) -> Shares:
     nodes, family = tree.nodes, Ancestry.of(tree)
     n_nodes, n_outputs, parent = len(nodes.left), tree.leaf_values.shape[1], family.parent
     n_points = min(-(-min(X.shape[1], learner.max_depth or n_nodes) // 2), _MOST_POINTS)
-    points, point_weights = np.polynomial.legendre.leggauss(n_points)
-    t, point_weights = (jnp.asarray(each, X.dtype)[:, None] for each in ((points + 1) / 2, point_weights / 2))
+    points, widths = np.polynomial.legendre.leggauss(n_points)
+    t, point_weights = (jnp.asarray(each, X.dtype)[:, None] for each in ((points + 1) / 2, widths / 2))
     cover, feature = family.subtree_sums(tree.leaf_weights), nodes.feature[parent].astype(jnp.int32)
     values = jnp.where(tree.leaf_weights[:, None] > 0, tree.leaf_values, 0)
     base = jnp.sum(values * divide(tree.leaf_weights, cover[0])[:, None], 0)

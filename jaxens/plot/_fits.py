@@ -67,7 +67,7 @@ def decision_boundary(
         ax.pcolormesh(xs, ys, codes, cmap=pale, vmin=-0.5, vmax=len(classes) - 0.5, rasterized=True)
         add_legend(ax, [Line2D([], [], marker="o", ls="", color=colour) for colour in palette], classes)
         colours = "white" if y is None else palette[_observed(model, array, y, None)[1].astype(int)]
-    ax.scatter(*array[:, pair].T, c=colours, s=14, edgecolors="black", lw=0.3)
+    ax.scatter(array[:, pair[0]], array[:, pair[1]], c=colours, s=14, edgecolors="black", lw=0.3)
     return label_axes(ax, title_of(table.labels[pair[0]]), title_of(table.labels[pair[1]]))
 
 

@@ -107,11 +107,11 @@ def _test_text(model: Model, fitted: FittedTree, node: int, column: int) -> str:
     return f"{name} ≤ {shown}" + ("" if missing_right else "\nor missing")
 
 
-def _leaf_text(model: Model, values: np.ndarray, holds_steps: bool) -> str:
+def _leaf_text(model: Model, values: Any, holds_steps: bool) -> str:
     if model.classes is not None and values.ndim and not holds_steps:
         return f"{model.classes[values.argmax()]}: {values.max():.0%}"
     if model._schema.target_shift is not None and not holds_steps:
-        values = np.asarray(model.loss.translate(np.asarray(values), model._schema.target_shift.origin))
+        values = model.loss.translate(values, model._schema.target_shift.origin)
     return textwrap.shorten(", ".join(f"{value:.4g}" for value in np.ravel(values)), 24, placeholder=" ...")
 
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxens.core.pytree import structure_of
 from jaxens.storage import known
 
 
@@ -42,10 +43,10 @@ class Describer:
                 return {kind: value.isoformat()}
         if isinstance(value, jax.tree_util.Partial):
             return {"partial": self.describe([value.func, value.args, value.keywords], role)}
-        is_pytree = jax.tree.structure(value).node_data() is not None
+        is_pytree = structure_of(value).node_data() is not None
         if (names := _field_names(value, is_pytree)) is not None:
             cls, fields = type(value), {name: self.describe(getattr(value, name), name) for name in names}
-            if known.classes().get(cls.__name__) is cls:
+            if cls in known.classes().values():
                 return {"class": cls.__name__, "fields": fields}
             return {"user_class": self._name(cls, role), "fields": fields}
         if callable(value) and not is_pytree:

@@ -91,7 +91,8 @@ def _grow(problem: Problem, as_sets: Callable[[Splits], Splits]) -> tuple[Nodes,
     # Entries that the tree never reached are all zeros.
     cut = jnp.where(splits > 0, cut, bins.width - 1)
     sets = state.heap[:, _N_FIELDS:] if problem.level_words else None
-    found = as_sets(Splits(feature, cut, missing_right, *[jnp.zeros(len(cut))] * 3, sets))
+    unused = jnp.zeros(len(cut))
+    found = as_sets(Splits(feature, cut, missing_right, unused, unused, unused, sets))
     leftmost_leaf = np.concatenate([np.arange(2**level) << depth - level for level in range(depth + 1)])
     node, first_leaf = np.arange(len(splits)), 2**depth - 1
     left = jnp.where(node < first_leaf if problem.is_oblivious else splits > 0, 2 * node + 1, -leftmost_leaf)

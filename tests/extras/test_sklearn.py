@@ -3,6 +3,7 @@
 import io
 import pickle
 
+import jax
 import joblib
 import numpy as np
 import pandas as pd
@@ -24,7 +25,9 @@ BOOSTER = je.gradient_boosting(n_rounds=20, learning_rate=0.3, max_depth=2, min_
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
 @parametrize_with_checks([Classifier(BOOSTER), Regressor(BOOSTER)])
 def test_scikit_learns_checks_pass(estimator, check):
-    check(estimator)
+    # This one asks for agreement within 1e-7, which is finer than float32.
+    with jax.enable_x64("check_sample_weight_equivalence" in str(check)):
+        check(estimator)
 
 
 def test_a_grid_search_over_a_pipeline_sets_nested_settings():

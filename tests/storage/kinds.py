@@ -39,7 +39,9 @@ class Line(NamedTuple):
 
 
 def fit_line(key, X, y, weights, loss):
-    return Line(jnp.average(y, weights=weights) / 6, {"key": jax.random.key_data(key), "tiny": jnp.ones(2, jnp.bfloat16)})
+    return Line(
+        jnp.average(y, weights=weights) / 6, {"key": jax.random.key_data(key), "tiny": jnp.ones(2, jnp.bfloat16)}
+    )
 
 
 def predict_line(line, X):
