@@ -6,7 +6,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-from common import fit, make_data, print_header, print_row, print_setup, race, sweep_inputs, sweep_loss
+from common import fit, make_data, plain_boosting, print_header, print_row, print_setup, race, sweep_inputs, sweep_loss
 from sklearn.metrics import log_loss
 
 import jaxens as je
@@ -19,7 +19,7 @@ def agreement(scale):
     X, y = make_data(int(20_000 * scale))
     print_header("model", "two fits are identical", "largest difference from CPU")
     for name, learner in (
-        ("10 boosted trees", je.gradient_boosting(n_rounds=10)),
+        ("10 boosted trees", plain_boosting(n_rounds=10)),
         ("forest of 4", je.random_forest(n_members=4)),
     ):
         first, second = (fit(learner, X, y)(X) for _ in range(2))
@@ -57,7 +57,7 @@ def histograms(scale, n_features=28):
 def boosting(scale):
     print_header(*COLUMNS)
     for depth, n_rows, n_features in (6, 100_000, 28), (6, 1_000_000, 28), (10, 10_000_000, 8):
-        time_fit(f"100 trees of depth {depth}", je.gradient_boosting(max_depth=depth), int(n_rows * scale), n_features)
+        time_fit(f"100 trees of depth {depth}", plain_boosting(max_depth=depth), int(n_rows * scale), n_features)
 
 
 def forest(scale):

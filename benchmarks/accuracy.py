@@ -8,7 +8,7 @@ from pathlib import Path
 
 import defaults
 import numpy as np
-from common import print_header, print_row, print_setup
+from common import plain_boosting, print_header, print_row, print_setup
 from lightgbm import LGBMClassifier, LGBMRegressor
 from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 from tasks import Task
@@ -36,7 +36,7 @@ def boosting_errors(task):
     """Each library's limit on a leaf is set to one row. `l2` is 1 in each library's own unit."""
     peer = {"n_estimators": 200, "learning_rate": 0.1, "max_depth": 6, "reg_lambda": 1, "min_child_weight": 1e-3}
     return (
-        task.error_of_ours(je.gradient_boosting(n_rounds=200, learning_rate=0.1, max_depth=6, l2=1, min_leaf_weight=1)),
+        task.error_of_ours(plain_boosting(n_rounds=200, learning_rate=0.1, max_depth=6, l2=1, min_leaf_weight=1)),
         task.error_of_peer(LGBMClassifier, LGBMRegressor, num_leaves=64, min_child_samples=1, verbose=-1, **peer),
         task.error_of_peer(XGBClassifier, XGBRegressor, **peer),
     )

@@ -6,11 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 from catboost import CatBoostClassifier, CatBoostRegressor
-from common import fit
+from common import fit, plain_boosting
 from lightgbm import LGBMClassifier, LGBMRegressor
 from xgboost import XGBClassifier, XGBRegressor
-
-import jaxens as je
 
 
 class Library(NamedTuple):
@@ -22,7 +20,7 @@ class Library(NamedTuple):
 
 
 def _fit_ours(task, n_rounds, **settings):
-    return fit(je.gradient_boosting(n_rounds=n_rounds, **settings), *task.train, loss=task.loss)
+    return fit(plain_boosting(n_rounds=n_rounds, **settings), *task.train, loss=task.loss)
 
 
 def _predict_ours(model, X, n_rounds):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from common import print_header, print_row, print_setup, race, timed
+from common import plain_boosting, print_header, print_row, print_setup, race, timed
 from sklearn.ensemble import AdaBoostClassifier
 from tasks import Task, cross_validated_error
 
@@ -19,7 +19,7 @@ STACKED_SETS = "spambase", "vehicle", "german_credit", "california", "concrete",
 
 def stacks(folder):
     """Everything is at its defaults. The best member is picked by its test loss, which the stack cannot see."""
-    members = {"forest": je.random_forest(), "booster": je.gradient_boosting(), "linear": je.linear(), "MLP": je.mlp()}
+    members = {"forest": je.random_forest(), "booster": plain_boosting(), "linear": je.linear(), "MLP": je.mlp()}
     print_header("test loss", *members, "stack", "over best member", "seconds, with compilation")
     ratios = []
     for name in STACKED_SETS:

@@ -4,11 +4,15 @@ import importlib
 import os
 import platform
 import time
+from functools import partial
 
 import jax
 import numpy as np
 
 import jaxens as je
+
+# As the peers do by default, every split sees every column.
+plain_boosting = partial(je.gradient_boosting, max_features=None, l2=1)
 
 
 def make_data(n_rows, n_features=28, seed=0):
@@ -33,7 +37,7 @@ def sweep_inputs(n_settings, n_rows):
 
 
 def sweep_loss(X, y, rate, penalty, trains):
-    learner = je.gradient_boosting(learning_rate=rate, l2=penalty, min_leaf_weight=20)
+    learner = plain_boosting(learning_rate=rate, l2=penalty, min_leaf_weight=20)
     return je.evaluate(fit(learner, X, y, weights=trains), X, y, ~trains)
 
 

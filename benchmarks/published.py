@@ -9,7 +9,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from common import print_header, print_row, print_setup
+from common import plain_boosting, print_header, print_row, print_setup
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 from sklearn.ensemble import AdaBoostClassifier, GradientBoostingClassifier, RandomForestClassifier
@@ -43,7 +43,7 @@ def spambase(task, n_trees, picture):
         ),
         "forest": (je.random_forest(n_members=n_trees), 4.88, RandomForestClassifier(n_jobs=-1)),
         "boosting, 5 leaves": (
-            je.gradient_boosting(n_rounds=n_trees, learning_rate=0.05, max_leaves=5, max_depth=None),
+            plain_boosting(n_rounds=n_trees, learning_rate=0.05, max_leaves=5, max_depth=None),
             4.5,
             GradientBoostingClassifier(**boosting),
         ),

@@ -9,12 +9,12 @@ import tempfile
 
 import jax
 import numpy as np
-from common import fit, make_data, print_header, print_row, print_setup, timed
+from common import fit, make_data, plain_boosting, print_header, print_row, print_setup, timed
 
 import jaxens as je
 
 LEARNERS = {
-    "boost": lambda size: je.gradient_boosting(n_rounds=size),
+    "boost": lambda size: plain_boosting(n_rounds=size),
     "forest": lambda n: je.random_forest(n_members=n),
 }
 # A learner, its rounds or members, rows and columns.

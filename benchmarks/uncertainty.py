@@ -6,7 +6,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pandas as pd
-from common import print_header, print_row, print_setup, timed
+from common import plain_boosting, print_header, print_row, print_setup, timed
 from ngboost import NGBRegressor
 from scipy import stats
 from tasks import Task, tenths
@@ -17,9 +17,7 @@ import jaxens as je
 KEY = jax.random.key(0)
 # NGBoost keeps its defaults, trees of depth 3 at a rate of 0.01. Both stop on a fifth of the training rows.
 MOST_ROUNDS, PATIENCE = 2000, 50
-DISTRIBUTIONAL = je.gradient_boosting(
-    n_rounds=MOST_ROUNDS, learning_rate=0.05, max_depth=4, subsample=0.5, patience=PATIENCE
-)
+DISTRIBUTIONAL = plain_boosting(n_rounds=MOST_ROUNDS, learning_rate=0.05, max_depth=4, subsample=0.5, patience=PATIENCE)
 
 
 def distributions(args):
@@ -80,7 +78,7 @@ def survival(args):
 
     peer = XGBRegressor(objective="survival:cox", n_estimators=100, learning_rate=0.05, max_depth=3)
     fits = {
-        "boosting": ours(je.gradient_boosting(learning_rate=0.05, max_depth=3)),
+        "boosting": ours(plain_boosting(learning_rate=0.05, max_depth=3)),
         "XGBoost": lambda train: peer.fit(X[train], np.where(event, time, -time)[train]).predict,
         "forest": ours(je.random_forest()),
         "linear": ours(je.linear()),

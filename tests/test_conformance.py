@@ -103,7 +103,12 @@ N_ROWS = 90
 
 every_case = pytest.mark.parametrize(
     "name",
-    [pytest.param(name, marks=[pytest.mark.xdist_group(name), *[pytest.mark.core][: name in CORE]]) for name in CASES],
+    [
+        pytest.param(
+            name, marks=[pytest.mark.xdist_group(name), pytest.mark.core if name in CORE else pytest.mark.slow]
+        )
+        for name in CASES
+    ],
 )
 assert_close = partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-5)
 

@@ -57,6 +57,7 @@ def booster(base):
         "mlp",
     ],
 )
+@pytest.mark.slow
 def test_grad_through_a_fit_matches_finite_differences(learner, make_loss):
     rng = np.random.default_rng(0)
     (X, y), X_new = regression(60), regression(20, seed=1)[0]
@@ -105,6 +106,7 @@ def test_grad_in_the_inputs_of_a_smooth_model_matches_finite_differences(learner
     assert expected != 0
 
 
+@pytest.mark.slow
 def test_grad_through_100_rounds_takes_at_most_4_times_the_memory_of_the_fit():
     def outcome(weights, X, y):
         return fit(je.gradient_boosting(), X, y, loss=je.losses.logistic(), weights=weights)(X[:8]).sum()
@@ -150,6 +152,7 @@ assert "jaxens" not in sys.modules
 
 
 @pytest.mark.core
+@pytest.mark.slow
 def test_an_export_with_any_number_of_rows_runs_without_jaxens(tmp_path):
     X, y = regression(600, missing=0.1)
     forest = fit(je.quantile_forest(n_members=8, max_depth=2), X, y)
@@ -209,6 +212,7 @@ def test_vmap_returns_a_stack_of_models():
 @pytest.mark.parametrize(
     "learner", [je.random_forest(n_members=3), je.gradient_boosting(n_rounds=3, max_depth=3)], ids=["forest", "booster"]
 )
+@pytest.mark.slow
 def test_block_sizes_do_not_change_the_model(learner, monkeypatch):
     X, y = regression(400, missing=0.1)
     predictions = []

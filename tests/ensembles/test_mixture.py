@@ -12,6 +12,7 @@ def two_regimes(n, seed):
 
 
 @pytest.mark.parametrize("gate", [je.linear(l2=0.01), je.stump()], ids=["linear", "stump"])
+@pytest.mark.slow
 def test_it_recovers_two_regimes_under_several_keys(gate):
     (X, y), (X_new, y_new) = two_regimes(500, 0), two_regimes(500, 1)
     for seed in range(4):

@@ -227,6 +227,7 @@ def test_nestings_learn(learner):
     assert je.evaluate(fit(learner, X, Y), X_NEW, Y_NEW) < 0.35 * Y_NEW.var()
 
 
+@pytest.mark.slow
 def test_one_table_with_gaps_and_text_labels_feeds_a_mixed_stack():
     (X, y), (X_new, y_new) = (classification(300, 3, missing=0.05, seed=seed) for seed in (0, 1))
     members = [je.linear(), je.svm(n_landmarks=30), je.mlp(n_epochs=20), je.neighbors(), je.oblique_stump()]

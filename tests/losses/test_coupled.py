@@ -53,6 +53,7 @@ def test_a_linear_cox_model_maximises_the_partial_likelihood(learner):
     ],
     ids=["boosting", "forest", "mlp", "stack"],
 )
+@pytest.mark.slow
 def test_learners_rank_risks_under_cox(learner):
     assert stats.spearmanr(fit(learner, X, Y, loss=losses.cox())(X), RISK).statistic > 0.8
 
@@ -79,6 +80,7 @@ def test_boosting_learns_a_ranking_loss_with_no_curvature():
     assert np.diff(model.params.train_loss).max() < 1e-5
 
 
+@pytest.mark.slow
 def test_grad_through_a_cox_booster_matches_finite_differences():
     learner = je.boosting(ridge, n_rounds=2, learning_rate=0.5)
     outcome = jax.jit(lambda weights: fit(learner, X, Y, loss=losses.cox(), weights=weights)(X[:5]).sum())

@@ -12,9 +12,11 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 import jaxens as je
 from tests.helpers import classification, fit, regression, ridge
 
+pytestmark = pytest.mark.slow
 losses = je.losses
 X, Y = regression(203, missing=0.1)
 NEW = regression(40, seed=1, missing=0.1)[0]
+X[:, 3], NEW[:, 3] = np.floor(3 * X[:, 3] ** 2), np.floor(3 * NEW[:, 3] ** 2)
 BOOSTER = je.gradient_boosting(n_rounds=3, max_depth=3)
 
 
@@ -36,6 +38,7 @@ CASES = {
         Y > 0,
         {"loss": losses.logistic(), "validation": (X[:21], Y[:21] > 0), "weights": np.arange(203) > 60},
     ),
+    "categories": (je.gradient_boosting(n_rounds=2, max_depth=3, categorical=[3], monotone={0: 1}), Y, {}),
     "linear": (je.linear(), (Y > 0) * 3, {"loss": losses.poisson(), "offset": np.linspace(0, 1, 203)}),
     "network": (je.mlp(hidden=(4,), n_epochs=3, batch_size=30), Y, {}),
 }

@@ -14,6 +14,7 @@ import pytest
 
 from tests.helpers import fit
 
+pytestmark = pytest.mark.slow
 SCRIPT = Path(__file__).parents[2] / "examples" / "several_hosts.py"
 
 
