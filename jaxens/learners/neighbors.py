@@ -70,7 +70,7 @@ class Neighbors(SteppedLearner):
 
     def init(self, key: Array, prepared: Gaps, data: Data, loss: Loss) -> PyTree:
         if loss.couples_rows:
-            raise ValueError(f"{loss} couples the rows, so a few neighbours have no best constant under it")
+            raise ValueError(f"{loss} couples rows, so a few neighbours have no best constant under it")
         scaler = Scaler.fit(data.X, data.weights, data.kinds, prepared)
         if self.episodes is None:
             return key, scaler, (None, None)

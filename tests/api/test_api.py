@@ -96,7 +96,7 @@ def test_masked_values_are_missing():
         (lambda: je.fit(jax.random.split(KEY), ridge, X, Y), "key must be one random key"),
         (lambda: fit(ridge, Y, Y), r"X\[:, None\]"),
         (lambda: fit(ridge, sparse.csr_array(X), Y), r"X.toarray\(\)"),
-        (lambda: fit(ridge, pd.DataFrame({"a": ["x"] * 200}), Y), "column 'a' of X must hold only numbers"),
+        (lambda: fit(ridge, pd.DataFrame({"a": ["x", 1] * 100}), Y), "column 'a' of X holds int and str"),
         (lambda: fit(ridge, X.astype(float) * 1e300, Y), "X must be within the range of float32"),
         (lambda: fit(ridge, X, Y, validation=X), "validation must be"),
         (lambda: fit(ridge, X, Y)(X[:, :3]), "X has 3 columns, but the model was fitted to 4"),

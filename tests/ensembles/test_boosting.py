@@ -62,7 +62,7 @@ def test_multiclass_matches_a_numpy_newton_booster():
         scores[:, k] += 0.3 * reference.tree(
             features, ((y == k) - p) / curvature, weights, max_depth=2, l2=1, curvature=curvature
         )
-    learner = je.gradient_boosting(n_rounds=3, learning_rate=0.3, max_depth=2)
+    learner = je.gradient_boosting(n_rounds=3, learning_rate=0.3, max_depth=2, max_features=None, l2=1)
     model = fit(learner, features, y, loss=losses.softmax(), weights=weights)
     np.testing.assert_allclose(model(features), special.softmax(scores, 1), atol=1e-5)
 
