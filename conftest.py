@@ -11,6 +11,8 @@ if importlib.metadata.version("jaxlib").startswith("0.10."):
         "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false "
         "--xla_cpu_parallel_codegen_split_count=1 --xla_llvm_disable_expensive_passes=true",
     )
+# A virtual device that waits for the others holds a thread, so with one thread each they can deadlock.
+os.environ.setdefault("PJRT_NPROC", "32")
 os.environ.setdefault("MPLBACKEND", "agg")
 # Workers share a GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

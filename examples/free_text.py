@@ -5,7 +5,6 @@ The reviews are made up: a few words carry the verdict, among many that do not.
 
 import numpy as np
 import pandas as pd
-from sklearn.compose import make_column_transformer
 from sklearn.decomposition import TruncatedSVD
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.pipeline import make_pipeline
@@ -23,12 +22,14 @@ reviews = pd.DataFrame(
         "shop": np.where(rng.random(n) < 0.35 + 0.3 * is_happy, "high street", "online"),
     }
 )
+train, test = slice(1000), slice(1000, None)
 
 # The vectoriser's matrix is sparse, and as wide as the vocabulary. A few dense columns suit trees better.
-topics = make_pipeline(TfidfVectorizer(), TruncatedSVD(10, random_state=0))
-with_text = make_column_transformer((topics, "text"), remainder="passthrough")
-without_text = make_column_transformer(("drop", "text"), remainder="passthrough")
+topics = make_pipeline(TfidfVectorizer(), TruncatedSVD(10, random_state=0).set_output(transform="pandas"))
+topics.fit(reviews.text[train])
 
-for name, columns in ("without the text", without_text), ("with the text", with_text):
-    pipeline = make_pipeline(columns.set_output(transform="pandas"), Classifier()).fit(reviews[:1000], is_happy[:1000])
-    print(f"{name:16} accuracy {pipeline.score(reviews[1000:], is_happy[1000:]):.3f}")
+for name, X in {
+    "without the text": reviews[["shop"]],
+    "with the text": reviews[["shop"]].join(topics.transform(reviews.text)),
+}.items():
+    print(f"{name:16} accuracy {Classifier().fit(X[train], is_happy[train]).score(X[test], is_happy[test]):.3f}")
