@@ -12,7 +12,7 @@ class Frame:
 
 assert "site-packages" in je.__file__, je.__file__
 X = np.random.default_rng(0).normal(size=(500, 3))
-je.save(je.fit(jax.random.key(0), je.boosting(je.tree(max_depth=2, l2=1)), X, X[:, 0] ** 2), "model.npz")
+je.save(je.fit(jax.random.key(0), je.gradient_boosting(max_depth=2), X, X[:, 0] ** 2), "model.npz")
 model = je.load("model.npz")
 assert je.evaluate(model, X, X[:, 0] ** 2) < 0.05
 print(model)

@@ -174,7 +174,7 @@ def gradient_boosting(
     depth_limit: Number | None = None,
     max_leaves: int | None = None,
     min_leaf_weight: Number | None = None,
-    max_features: FeatureCount | None = 0.5,
+    max_features: FeatureCount | None = "half",
     l2: Number = 5.0,
     n_bins: int = 255,
     subsample: Number | None = None,
@@ -222,13 +222,13 @@ def auto() -> Learner:
 
     Each is fitted to six folds, and the fold models are kept and averaged, so nothing is fitted again.
     """
-    searched: dict[str, Any] = {"max_features": 0.4, "sketch_size": 2}
+    searched: dict[str, Any] = {"max_features": "half", "sketch_size": 2}
     rounds: dict[str, Any] = {"n_rounds": 400, "patience": 30, "joint": True}
     members = [
         boosting(tree(max_depth=6, min_leaf_weight=5, l2=3, **searched), learning_rate=0.09, **rounds),
         boosting(oblivious_tree(l2=3, **searched), learning_rate=0.14, **rounds),
         # Forests that differ only in a number compile once.
-        *(extra_trees(n_members=12, max_features=0.5, min_leaf_weight=least) for least in (1, 5)),
+        *(extra_trees(n_members=12, max_features="half", min_leaf_weight=least) for least in (1, 5)),
         linear(),
         mlp(hidden=(128, 128), batch_size=128, n_epochs=60, learning_rate=0.008, patience=30),
     ]

@@ -83,7 +83,7 @@ def feature_count(value: Any) -> FeatureCount | None:
     if value is None:
         return None
     if isinstance(value, str):
-        return str(choice("max_features", value, ("sqrt", "third")))
+        return str(choice("max_features", value, ("sqrt", "third", "half")))
     if isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral):
         return None if fraction("max_features, as a fraction,", float(value)) == 1 else float(value)
     return count("max_features", value)
@@ -93,6 +93,9 @@ def features_drawn(max_features: FeatureCount | None, n_features: int) -> int:
     """How many of `n_features` columns a checked `max_features` stands for."""
     if max_features is None:
         return n_features
+    if max_features == "half":
+        # A shallow tree that draws one or two columns too often misses the one that matters.
+        return max(n_features // 2, min(n_features, 4))
     if isinstance(max_features, str):
         return math.isqrt(n_features) if max_features == "sqrt" else max(1, n_features // 3)
     if isinstance(max_features, float):

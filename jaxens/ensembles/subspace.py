@@ -67,5 +67,5 @@ class Subspace(View):
 
 @factory
 def subspace(learner: Learner, *, max_features: FeatureCount | None = 0.5) -> Learner:
-    """Fit `learner` to some of the columns, drawn once: a count, a fraction, `"sqrt"` or `"third"`."""
+    """Fit `learner` to some of the columns, drawn once. `max_features` is as in `tree`."""
     return Subspace(checked_learner(learner), settings.feature_count(max_features))

@@ -252,8 +252,8 @@ def tree(
         depth_limit: A lower limit than `max_depth`, which fixes no shape and so can be traced and mapped over.
         max_leaves: The most leaves. The leaf that gains most is split first.
         min_leaf_weight: The least total row weight in a leaf. By default 1, or 10 if the loss needs more.
-        max_features: The columns that compete for a split, drawn anew at each: a count, a fraction, `"sqrt"` or
-            `"third"`. If none of them can split the node, more are drawn.
+        max_features: The columns that compete for a split, drawn anew at each: a count, a fraction, `"sqrt"`,
+            `"third"`, or `"half"`, which is at least four. If none of them can split the node, more are drawn.
         l2: Shrinks each leaf as that many more rows would: rows at the overall prediction or, in boosting, at no step.
         n_bins: The most bins for a column's values. Splits fall between bins.
         random_thresholds: Try one random threshold for each column in place of all, as extra trees do.

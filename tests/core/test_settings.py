@@ -53,3 +53,10 @@ def test_learners_are_immutable_and_print_as_calls():
     assert repr(je.losses.quantile([0.1, 0.9])) == "quantile(levels=[0.1, 0.9])"
     with pytest.raises(AttributeError):
         learner.n_rounds = 8
+
+
+@pytest.mark.parametrize(("n_columns", "n_drawn"), [(1, 1), (3, 3), (7, 4), (11, 5), (28, 14)])
+def test_half_the_columns_is_at_least_four(n_columns, n_drawn):
+    X, y = np.zeros((2, n_columns)), np.zeros(2)
+    learner = je.subspace(je.constant(), max_features="half")
+    assert jax.eval_shape(lambda: je.fit(jax.random.key(0), learner, X, y)).params.columns.shape == (n_drawn,)
