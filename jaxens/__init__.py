@@ -63,6 +63,7 @@ from jaxens.recipes import (
     random_forest,
 )
 from jaxens.storage import load, save
+from jaxens.trees.kernels.library import kernels_enabled
 
 __version__ = "0.1.0"
 
@@ -93,6 +94,7 @@ __all__ = [
     "grid",
     "inverse_error",
     "jackknife_plus",
+    "kernels_enabled",
     "learner",
     "linear",
     "load",
