@@ -12,6 +12,8 @@ from pathlib import Path
 
 import jax
 
+from jaxens.trees import kernels
+
 _FILE_NAME = "jaxens_kernels.dll" if sys.platform == "win32" else "jaxens_kernels.so"
 _FOLDER = Path(__file__).parent
 _lock = threading.Lock()
@@ -75,7 +77,7 @@ def _find() -> Path:
     if chosen := os.environ.get("JAXENS_KERNELS_LIBRARY"):
         return Path(chosen).absolute()
     # An editable install leaves its library in site-packages, and adds that folder to the package's path.
-    for folder in _FOLDER, *sys.modules[__name__.rpartition(".")[0]].__path__:
+    for folder in [str(_FOLDER), *kernels.__path__]:
         if (path := Path(folder, _FILE_NAME)).exists():
             return path
     raise _UnusableError("were not built")
