@@ -7,7 +7,7 @@ SOURCES := $(sort $(wildcard $(KERNELS)/*.cc $(KERNELS)/*.h))
 LIBRARY := $(KERNELS)/jaxens_kernels.so
 OBJECTS := build/kernels
 # CMakeLists.txt has the same. With no fused multiply-adds, every instruction set rounds alike.
-KERNEL_FLAGS := -std=c++17 -O3 -ffp-contract=off -fno-math-errno -fno-trapping-math \
+KERNEL_FLAGS := -std=c++17 -O3 -DNDEBUG -ffp-contract=off -fno-math-errno -fno-trapping-math \
 	-fPIC -pthread -fvisibility=hidden -fvisibility-inlines-hidden -Wall -Wextra
 XLA_HEADERS = -isystem "$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__path__[0])')/include"
 # With no compiler, everything runs in pure JAX.
@@ -67,5 +67,5 @@ $(BIN)/python:
 
 # Installs the package with the extra of that name.
 $(VENV)/has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable ".[$*]"
+	JAXENS_BUILT_BY_MAKE=1 $(BIN)/pip install --quiet --editable ".[$*]"
 	touch $@
