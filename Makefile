@@ -6,6 +6,7 @@ KERNELS := jaxens/trees/kernels
 SOURCES := $(sort $(wildcard $(KERNELS)/*.cc $(KERNELS)/*.h))
 LIBRARY := $(KERNELS)/jaxens_kernels.so
 OBJECTS := build/kernels
+OBJECT_FILES := $(patsubst $(KERNELS)/%.cc,$(OBJECTS)/%.o,$(filter %.cc,$(SOURCES)))
 # CMakeLists.txt has the same. With no fused multiply-adds, every instruction set rounds alike.
 KERNEL_FLAGS := -std=c++17 -O3 -DNDEBUG -ffp-contract=off -fno-math-errno -fno-trapping-math \
 	-fPIC -pthread -fvisibility=hidden -fvisibility-inlines-hidden -Wall -Wextra
@@ -13,7 +14,15 @@ XLA_HEADERS = -isystem "$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__path_
 # With no compiler, everything runs in pure JAX.
 KERNELS_IF_POSSIBLE := $(if $(shell command -v $(firstword $(CXX))),kernels)
 
-.PHONY: demo test test-slow lint bench kernels always
+SANITIZED := -O1 -g -UNDEBUG -D_GLIBCXX_ASSERTIONS -fno-omit-frame-pointer -fno-sanitize-recover=all
+ASAN_LIBRARY := build/asan/jaxens_kernels.so
+# Python was built without ASan, whose runtime must load first and find C++'s. Python never frees everything.
+UNDER_ASAN = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
+	JAXENS_KERNELS=1 JAXENS_KERNELS_LIBRARY="$(CURDIR)/$(ASAN_LIBRARY)"
+CPP_FILES := $(SOURCES) $(wildcard tests/kernels/*.cc)
+
+.PHONY: demo test test-slow test-sanitizers test-addresses test-threads lint lint-cpp bench kernels always
 
 demo: $(VENV)/has-examples $(KERNELS_IF_POSSIBLE)
 	$(BIN)/python examples/quickstart.py
@@ -24,11 +33,31 @@ test: $(VENV)/has-test $(KERNELS_IF_POSSIBLE)
 test-slow: $(VENV)/has-test $(KERNELS_IF_POSSIBLE)
 	$(BIN)/pytest -q -n auto --maxprocesses 4 -m slow $(ARGS)
 
-lint: $(VENV)/has-lint
+test-sanitizers: test-threads test-addresses
+
+# A report ends its process, so pytest must not be holding on to the standard error.
+test-addresses: $(VENV)/has-test
+	@$(MAKE) --no-print-directory kernels OBJECTS=build/asan LIBRARY=$(ASAN_LIBRARY) \
+		CXXFLAGS="$(SANITIZED) -fsanitize=address,undefined,float-cast-overflow"
+	$(UNDER_ASAN) $(BIN)/python -c 'import jaxens; assert jaxens.kernels_enabled(), "the sanitized library did not load"'
+	$(UNDER_ASAN) $(BIN)/pytest -q -n auto --maxprocesses 4 --max-worker-restart 0 --capture=sys \
+		tests/kernels -m "not slow" $(ARGS)
+
+# ThreadSanitizer cannot start under some kernels' address randomisation, and some containers cannot turn that off.
+test-threads: | $(BIN)/python
+	@$(MAKE) --no-print-directory --silent -j2 build/tsan/threads OBJECTS=build/tsan CXXFLAGS="$(SANITIZED) -fsanitize=thread"
+	TSAN_OPTIONS=halt_on_error=1 $$(setarch -R true 2>/dev/null && echo setarch -R) build/tsan/threads
+
+lint: $(VENV)/has-lint lint-cpp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+lint-cpp: $(VENV)/has-lint
+	$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
+	printf '%s\n' $(filter %.cc,$(CPP_FILES)) | xargs -P2 -I{} \
+		$(BIN)/clang-tidy --quiet {} -- $(KERNEL_FLAGS) -I$(KERNELS) $(XLA_HEADERS) -DJAXENS_SOURCE_DIGEST='""'
 
 bench: $(VENV)/has-bench kernels
 	$(BIN)/python benchmarks/speed.py $(ARGS)
@@ -38,9 +67,12 @@ kernels: | $(BIN)/python
 	@$(MAKE) --no-print-directory --silent -j2 $(LIBRARY)
 
 # Renamed into place, since a running process may have the old file mapped.
-$(LIBRARY): $(patsubst $(KERNELS)/%.cc,$(OBJECTS)/%.o,$(filter %.cc,$(SOURCES)))
+$(LIBRARY): $(OBJECT_FILES)
 	$(CXX) -shared $(KERNEL_FLAGS) $(CXXFLAGS) $^ -o $(OBJECTS)/linked
 	mv $(OBJECTS)/linked $@
+
+$(OBJECTS)/threads: tests/kernels/threads.cc $(SOURCES) $(filter-out %/bindings.o %/library.o,$(OBJECT_FILES))
+	$(CXX) $(KERNEL_FLAGS) $(CXXFLAGS) -I$(KERNELS) $< $(filter %.o,$^) -o $@
 
 $(OBJECTS)/%.o: $(KERNELS)/%.cc $(OBJECTS)/flags
 	@echo "compiling $<"
