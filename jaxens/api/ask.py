@@ -27,6 +27,7 @@ from jaxens.core.arrays import per_row
 from jaxens.core.columns import ArrayLike, Validity
 from jaxens.core.data import Data
 from jaxens.core.loss import ClassificationLoss, Loss
+from jaxens.core.programs import bounded_jit
 from jaxens.core.pytree import PyTree, is_traced
 from jaxens.ensembles.adaboost import Adaboost
 from jaxens.ensembles.boosting import Boosting
@@ -175,18 +176,18 @@ def _unwrap_bagged(model: Model, X: Array) -> tuple[Replicate, PyTree, Array]:
     return unwrap(model, X, Replicate, "out-of-bag predictions need a bagged model")
 
 
-@jax.jit
+@bounded_jit
 def _mean_loss(loss: Loss, scores: Array, data: Data) -> Array:
     return loss.mean(scores, data.y, data.weights)
 
 
-@jax.jit
+@bounded_jit
 def _staged(learner: Boosting | Adaboost, params: PyTree, X: Array, offset: Array | None) -> Array:
     scores = learner.staged_scores(params, X)
     return params.loss.inverse_link(scores if offset is None else scores + offset[None])
 
 
-@jax.jit
+@bounded_jit
 def _out_of_bag(learner: Replicate, params: PyTree, X: Array, offset: Array | None) -> tuple[Array, Array]:
     predictions, has_votes = learner.predict_out_of_bag(params, X)
     return params.loss.with_offset(predictions, offset), has_votes

@@ -17,6 +17,7 @@ from jaxens.core.columns import ArrayLike, Validity
 from jaxens.core.data import Data
 from jaxens.core.loss import ClassificationLoss
 from jaxens.core.order import least_float
+from jaxens.core.programs import bounded_jit
 from jaxens.core.pytree import Struct, is_traced
 from jaxens.core.settings import Number
 from jaxens.ensembles.replicate import Replicate
@@ -47,7 +48,7 @@ def _intervals(intervals: Intervals, X: ArrayLike, offset: ArrayLike | None) -> 
 class SplitIntervals(Intervals):
     margin: Array
 
-    @jax.jit
+    @bounded_jit
     def _ends(self, X: Array, offset: Array | None) -> Array:
         low, high, unit = _band(self.model, X, offset, self.coverage)
         # A negative margin may close a narrow band, but must not turn it inside out.
@@ -62,7 +63,7 @@ class JackknifeIntervals(Intervals):
     misses: Array
     weights: Array
 
-    @jax.jit
+    @bounded_jit
     def _ends(self, X: Array, offset: Array | None) -> Array:
         def of_block(rows: tuple[Array, Array | None]) -> Array:
             without_each = matmul(_member_means(self.model, *rows).T, self.shares)
@@ -142,7 +143,7 @@ def _band(model: Model, X: Array, offset: Array | None, coverage: Array) -> tupl
     return model.loss.band(predictions_of(model.learner, model.params, model.loss, X, offset))
 
 
-@jax.jit
+@bounded_jit
 def _margin(model: Model, data: Data, coverage: Array) -> Array:
     low, high, unit = _band(model, data.X, data.offset, coverage)
     return _conformal_quantile(jnp.maximum(low - data.y, data.y - high) / unit, data.weights, coverage)
@@ -158,7 +159,7 @@ def _member_means(model: Model, X: Array, offset: Array | None) -> Array:
     return jnp.where(params.member_weights[:, None] > 0, jax.vmap(centre)(learner.predict_members(params, X)), 0)
 
 
-@jax.jit
+@bounded_jit
 def _leave_each_out(model: Model, data: Data) -> tuple[Array, Array, Array]:
     check_out_of_bag(model)
     params = unwrap(model, data.X, Replicate, _NEEDS_BAGGING)[1]

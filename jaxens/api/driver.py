@@ -4,6 +4,7 @@ Chunks let the host show progress, stop on Ctrl-C, trim each block of members, a
 """
 
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -18,6 +19,7 @@ from jaxens.core.data import Data
 from jaxens.core.learner import Learner, prepare
 from jaxens.core.loss import Loss
 from jaxens.core.mesh import laid_out, layout_of
+from jaxens.core.programs import bounded_jit, flat_jit
 from jaxens.core.pytree import PyTree, count_bytes, is_traced
 from jaxens.core.trimming import trim
 
@@ -35,13 +37,11 @@ def run_fit(key: Array, learner: Learner, data: Data, loss: Loss, *, is_complete
     if not is_traced((key, learner, arguments)):
         # A trace may also show only in a result, inside `jit`, or in a value that a user's function closes over.
         state = _init(learner, key, *arguments)
-        inputs = learner, state, np.arange(size, dtype=np.int32), *arguments
-        if not is_traced(state) and not _closes_over_tracers(chunk := _steps.trace(*inputs), inputs):
+        if not is_traced(state) and (chunk := _traced_chunk(learner, state, size, arguments)) is not None:
             state, pieces = _run_steps(chunk, learner, state, arguments, n_steps, size, progress)
             params = learner.finish(state, pieces, data, loss)
             return params if is_traced(params) else jax.device_put(trim(jax.device_get(params)))
-    check_budget(count_bytes(_fit.eval_shape(learner, key, *arguments)))
-    return _fit(learner, key, *arguments)
+    return _run_whole(_fit, learner, key, *arguments)
 
 
 def _run_on_mesh(key: Array, learner: Learner, data: Data, loss: Loss) -> PyTree:
@@ -51,13 +51,21 @@ def _run_on_mesh(key: Array, learner: Learner, data: Data, loss: Loss) -> PyTree
             f"{learner} cannot be fitted to sharded rows, as trees, forests, boosting, linear and networks can. "
             'Pass the rows whole, with a mesh whose axis is named "members".'
         )
-    check_budget(count_bytes(_fit_on_mesh.eval_shape(learner, key, data, loss)))
-    params = _fit_on_mesh(learner, key, data, loss)
+    params = _run_whole(_fit_on_mesh, learner, key, data, loss)
     return params if is_traced(params) else jax.device_put(trim(jax.device_get(params)))
 
 
-def _closes_over_tracers(chunk: Traced, inputs: PyTree) -> bool:
-    return is_traced(chunk.jaxpr.consts) or len(chunk.jaxpr.in_avals) > len(jax.tree.leaves(inputs))
+def _run_whole(fit: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
+    jitted, leaves = flat_jit(fit, *arguments)
+    check_budget(count_bytes(jitted.eval_shape(*leaves)))
+    return jitted(*leaves)
+
+
+def _traced_chunk(learner: Learner, state: PyTree, size: int, arguments: PyTree) -> Traced | None:
+    """None if a user's function closes over a tracer."""
+    jitted, leaves = flat_jit(_steps, learner, state, np.arange(size, dtype=np.int32), *arguments)
+    chunk: Traced = jitted.trace(*leaves)
+    return None if is_traced(chunk.jaxpr.consts) or len(chunk.jaxpr.in_avals) > len(leaves) else chunk
 
 
 def _run_steps(
@@ -68,11 +76,11 @@ def _run_steps(
     fewest_chunks = 1 if learner.may_stop_early else len(starts)
     check_budget(count_bytes(chunk.out_info[1]) * fewest_chunks / _MOST_THAT_TRIMMING_SAVES)
     # Threads do not inherit JAX's contexts, such as `enable_x64`, so they get a finished executable.
-    compiled = chunk.lower().compile()
+    compiled, shared = chunk.lower().compile(), jax.tree.leaves(arguments)
 
     def run_chunk(start: int) -> PyTree:
         nonlocal state
-        next_state, pieces = compiled(learner, state, start + offsets, *arguments)
+        next_state, pieces = compiled(*jax.tree.leaves((learner, state, start + offsets)), *shared)
         if not learner.steps_are_independent:
             state = next_state
         return trim(jax.device_get(pieces))
@@ -119,21 +127,18 @@ def check_budget(n_bytes: float) -> None:
         )
 
 
-@jax.jit
 def _fit(learner: Learner, key: Array, prepared: PyTree, data: Data, loss: Loss) -> PyTree:
     return learner.fit(key, prepared, data, loss)
 
 
-@jax.jit
 def _fit_on_mesh(learner: Learner, key: Array, data: Data, loss: Loss) -> PyTree:
     return jax.tree.map(partial(laid_out.value.place, whole=True), learner.fit(key, prepare(learner, data), data, loss))
 
 
-@jax.jit
+@bounded_jit
 def _init(learner: Learner, key: Array, prepared: PyTree, data: Data, loss: Loss) -> PyTree:
     return learner.init(key, prepared, data, loss)
 
 
-@jax.jit
 def _steps(learner: Learner, state: PyTree, indices: Array, prepared: PyTree, data: Data, loss: Loss) -> PyTree:
     return learner.steps(state, indices, prepared, data, loss)

@@ -25,6 +25,7 @@ from jaxens.core.kinds import MAX_LEVELS
 from jaxens.core.learner import Learner, checked_learner, continuing, layers
 from jaxens.core.loss import Loss, search_start
 from jaxens.core.mesh import laid_out, spread_rows
+from jaxens.core.programs import bounded_jit, flat_jit
 from jaxens.core.pytree import PyTree, is_at_hand, is_traced
 from jaxens.ensembles.target_encode import TargetEncode
 
@@ -104,10 +105,10 @@ def _fit(progress: bool, key: Array, learner: Learner, loss: Any, init: Model | 
     data, valid = schema.data(loss, *rows[:4])
     held_out, held_out_valid = _validation_data(schema, loss, rows.validation, rows.offset is not None)
     row_weights = columns.weights("weights", rows.weights, n_rows)[0]
-    groups = spread_rows(columns.codes("groups", rows.groups, n_rows, row_weights > 0))
+    groups = spread_rows(jax.device_put(columns.codes("groups", rows.groups, n_rows, row_weights > 0)))
     data = data.replace(groups=groups, validation=held_out)
     loss = loss.scaled_to(data.y, data.weights)
-    jax.eval_shape(_check_loss, loss, data)
+    flat_jit(_check_loss, loss, data)
     if is_at_hand((learner, rows.weights)):
         learner.warn_about(row_weights, loss)
     fitting, learner, loss = _on_device((fitting, learner, loss))
@@ -175,7 +176,7 @@ def _check_same_codes(frozen: Table, table: Table) -> None:
             )
 
 
-@jax.jit
+@bounded_jit
 def _has_slope(loss: Loss, data: Data) -> Array:
     if loss.couples_rows:
         scores = jnp.zeros_like(data.weights) if data.offset is None else data.offset

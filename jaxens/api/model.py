@@ -13,6 +13,7 @@ from jaxens.api.schema import Schema, checked_offset, feature_array
 from jaxens.core.columns import ArrayLike, Validity
 from jaxens.core.learner import Learner, predict_by_row, scores_by_row
 from jaxens.core.loss import Loss
+from jaxens.core.programs import bounded_jit
 from jaxens.core.pytree import PyTree, Struct, count_bytes, describe, is_traced
 from jaxens.ensembles.resample import Resample
 from jaxens.ensembles.target_encode import TargetEncode
@@ -82,7 +83,7 @@ def _predict(model: Model, X: ArrayLike, offset: ArrayLike | None = None) -> Any
     return deliver(model, X, predictions_of(model.learner, model.params, model.loss, features, offset), valid)
 
 
-_predict_on_device = jax.jit(_predict)
+_predict_on_device = bounded_jit(_predict)
 
 
 def encode(model: Model, X: ArrayLike) -> np.ndarray:
@@ -156,7 +157,7 @@ def deliver(model: Model, X: ArrayLike, values: Array, valid: Validity = True, *
     return model.loss.translate(on_host, origin.origin) if origin is not None and origin.origin.any() else on_host
 
 
-@jax.jit
+@bounded_jit
 def scores_of(learner: Learner, params: PyTree, loss: Loss, X: Array, offset: Array | None) -> Array:
     if len(X) == 0:
         return jnp.zeros((0, *loss.score_shape))
@@ -164,13 +165,13 @@ def scores_of(learner: Learner, params: PyTree, loss: Loss, X: Array, offset: Ar
     return scores if offset is None else scores + offset
 
 
-@jax.jit
+@bounded_jit
 def predictions_of(learner: Learner, params: PyTree, loss: Loss, X: Array, offset: Array | None) -> Array:
     if offset is None and len(X) > 0:
         return predict_by_row(learner, params, X)
     return loss.inverse_link(scores_of(learner, params, loss, X, offset))
 
 
-@jax.jit
+@bounded_jit
 def members_of(learner: Any, params: PyTree, X: Array) -> Array:
     return learner.predict_members(params, X)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, cast
 
 import jax
@@ -12,6 +13,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxens.core.arrays import take_rows
 from jaxens.core.blocks import tuned_for_cpu
 from jaxens.core.mesh import Layout, by_row, laid_out
+from jaxens.core.programs import bounded_jit
 from jaxens.core.pytree import PyTree, is_traced
 
 MEMBERS_AXIS = "members"
@@ -74,7 +76,7 @@ def map_rows(ask: Callable[..., PyTree], subject: PyTree, *rows: PyTree) -> PyTr
     return jax.tree.map(lambda leaf: leaf[row // size, row % size], answers)
 
 
-@jax.jit(static_argnames="ask")
+@partial(bounded_jit, static_argnames="ask")
 def _ask_shards(ask: Callable[..., PyTree], subject: PyTree, rows: PyTree) -> PyTree:
     return by_row(lambda subject, own: ask(subject, *own), rows, subject)
 

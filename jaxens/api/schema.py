@@ -19,6 +19,7 @@ from jaxens.core.data import Data
 from jaxens.core.learner import Learner, layers
 from jaxens.core.loss import ClassificationLoss, Loss
 from jaxens.core.mesh import fetch_rows, spread_rows
+from jaxens.core.programs import bounded_jit
 from jaxens.core.pytree import PyTree, Struct, is_at_hand, is_traced, static, structure_of
 from jaxens.losses import custom, squared_error
 
@@ -215,7 +216,7 @@ def _device_targets(name: str, y: Any, loss: Loss) -> Any:
         return y.astype(jnp.result_type(float))
 
 
-@jax.jit
+@bounded_jit
 def _hide_uncounted(rows: tuple[PyTree, ...], weights: Array) -> tuple[PyTree, ...]:
     """Multiplying by weight 0 is not enough, since 0 times NaN is NaN."""
     counted = weights > 0

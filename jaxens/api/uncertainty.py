@@ -12,6 +12,7 @@ from jaxens.api.placement import map_rows, needs_mapping
 from jaxens.core import settings
 from jaxens.core.blocks import map_row_blocks
 from jaxens.core.columns import ArrayLike
+from jaxens.core.programs import bounded_jit
 from jaxens.core.settings import Number
 from jaxens.core.sums import weighted_mean
 from jaxens.ensembles.replicate import FittedMembers, Replicate
@@ -51,7 +52,7 @@ def _uncertainty(model: Model, X: ArrayLike, offset: ArrayLike | None) -> Uncert
     return Uncertainty(mean[:, 0] if model.loss.predicts_spread else mean, *spreads)
 
 
-@jax.jit
+@bounded_jit
 def _decompose(learner: Replicate, params: FittedMembers, X: Array, offset: Array | None) -> tuple[Array, ...]:
     loss, weights = params.loss, params.member_weights
 

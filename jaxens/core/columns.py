@@ -92,10 +92,10 @@ def weights(name: str, value: ArrayLike | None, n: int) -> tuple[Any, Validity]:
         checkify.debug_check(usable, f"{name} must have a positive, finite total")
     elif not usable:
         raise ValueError(f"{name} are all zero" if array.max() < 1 else f"{name} add up to more than {dtype} holds")
-    return array, valid & usable
+    return array, valid & (usable if is_traced(usable) else True)
 
 
-def codes(name: str, labels: ArrayLike | None, n: int, counted: Any) -> Array | None:
+def codes(name: str, labels: ArrayLike | None, n: int, counted: Any) -> Any:
     """Labels of any kind as int32 codes from 0 to at most n - 1. Rows that are not `counted` may hold anything."""
     if labels is None:
         return None
@@ -105,7 +105,7 @@ def codes(name: str, labels: ArrayLike | None, n: int, counted: Any) -> Array | 
     counted = np.asarray(counted) if is_at_hand(counted) else np.ones(n, bool)
     result = np.zeros(n, np.int32)
     result[counted] = np.searchsorted(distinct(name, array, counted), array[counted])
-    return jnp.asarray(result)
+    return result
 
 
 def distinct(name: str, labels: np.ndarray, counted: np.ndarray | None = None) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Units: columns brought to mean 0 and variance 1, gaps filled, and the natural size of a score."""
 
+from functools import partial
 from typing import Self
 
 import jax
@@ -11,6 +12,7 @@ from jaxens.core.arrays import check_indices, divide, per_row
 from jaxens.core.data import Data
 from jaxens.core.kinds import Kinds
 from jaxens.core.loss import ClassificationLoss, Loss
+from jaxens.core.programs import bounded_jit
 from jaxens.core.pytree import Struct, is_traced, static
 from jaxens.core.sums import total, weighted, weighted_mean_or_zero
 
@@ -66,10 +68,11 @@ class Scaler(Struct):
     indicates: bool = static()
     one_hot: OneHot | None = None
 
-    @classmethod
+    @staticmethod
+    @partial(bounded_jit, static_argnames="centred")
     def fit(
-        cls, X: Array, weights: Array, kinds: Kinds | None, gaps: Gaps | None = None, *, centred: bool = True
-    ) -> Self:
+        X: Array, weights: Array, kinds: Kinds | None, gaps: Gaps | None = None, *, centred: bool = True
+    ) -> "Scaler":
         live = per_row(weights > 0, X)
         one_hot = OneHot.of(kinds) if kinds is not None and kinds.n_categorical else None
         known = live & jnp.isfinite(X) & (True if one_hot is None else ~one_hot.is_categorical[None])
@@ -85,7 +88,7 @@ class Scaler(Struct):
         variance = total(shares * divide(jnp.where(known, X - centre[None], 0), reach[None]) ** 2)
         scale = jnp.where(variance > 0, jnp.sqrt(jnp.where(variance > 0, variance, 1)) * reach, 0)
         gap_share = jnp.where((live & ~jnp.isnan(X)).any(0), weighted_mean_or_zero(jnp.isnan(X), weights), 0)
-        return cls(centre, scale, low, high, gap_share, gaps is not None and gaps.possible, one_hot)
+        return Scaler(centre, scale, low, high, gap_share, gaps is not None and gaps.possible, one_hot)
 
     @property
     def n_levels(self) -> int:
@@ -102,11 +105,13 @@ class Scaler(Struct):
         ends = jnp.where(X > 0, self.high[None], self.low[None])
         return jnp.where(jnp.isnan(X), self.centre[None], jnp.where(jnp.isinf(X), ends, X))
 
+    @bounded_jit
     def standardized(self, X: Array) -> Array:
         """Codes, and values that are not finite, stay as they are."""
         is_number = jnp.isfinite(X) & (True if self.one_hot is None else ~self.one_hot.is_categorical[None])
         return jnp.where(is_number, divide(self.filled(X) - self.centre[None], self.scale[None]), X)
 
+    @bounded_jit
     def features(self, X: Array) -> Array:
         """(rows, features): the filled and standardised columns, the levels' indicators, and those of NaN."""
         blocks = [divide(self.filled(X) - self.centre[None], self.scale[None])]

@@ -16,6 +16,7 @@ from jaxens.core.blocks import map_row_blocks
 from jaxens.core.data import Data
 from jaxens.core.learner import Learner, SteppedLearner, checked_learner, factory, predict_by_row, scan_until
 from jaxens.core.loss import ClassificationLoss, Loss
+from jaxens.core.programs import bounded_jit
 from jaxens.core.pytree import PyTree, Struct, static
 from jaxens.core.settings import Number
 from jaxens.core.splicing import check_same_kind, splice, splice_history
@@ -56,7 +57,7 @@ class FittedVotes(Struct):
     def stop_reason(self) -> str:
         return STOP_REASONS[int(self.stop)]
 
-    @jax.jit
+    @bounded_jit
     def followed_by(self, later: "FittedVotes") -> "FittedVotes":
         at = self.rounds_run
         return later.replace(
@@ -131,11 +132,11 @@ class Adaboost(Wrapper, SteppedLearner):
         return state, (member, error, jnp.where(is_sound, alpha, jnp.nan))
 
     def finish(self, state: _State, pieces: PyTree, data: Data, loss: Loss) -> FittedVotes:
-        errors, alphas, prior = self._settle(state, *pieces[1:], data, loss)
+        errors, alphas, prior = self._settle(state, pieces[1], pieces[2], data, loss)
         fitted = FittedVotes(pieces[0], errors, alphas, state.rounds_run, state.stop, prior, loss)
         return fitted if self.earlier is None else self.earlier.followed_by(fitted)
 
-    @jax.jit
+    @bounded_jit
     def _settle(self, state: _State, errors: Array, alphas: Array, data: Data, loss: Loss) -> tuple[Array, ...]:
         errors = jnp.where(jnp.arange(self.n_rounds) < state.rounds_run, pad_rows(errors, self.n_rounds), jnp.nan)
         prior = loss.inverse_link(data.best_constant(loss))
@@ -170,7 +171,7 @@ class Adaboost(Wrapper, SteppedLearner):
         staged = lax.map(tally, jnp.arange(1, self.n_rounds + 1))
         return staged if isinstance(params.loss, ClassificationLoss) else params.loss.link(staged)
 
-    @jax.jit
+    @bounded_jit
     def replay_weights(self, params: FittedVotes, data: Data) -> Array:
         weights = pad_rows(self._replay(params, data)[1], self.n_rounds)
         return jnp.where((jnp.arange(self.n_rounds) < params.rounds_run)[:, None], weights, jnp.nan)

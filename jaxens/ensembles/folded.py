@@ -1,6 +1,7 @@
 """Fitting learners fold by fold, for their predictions on rows that they did not see."""
 
 import abc
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -16,6 +17,7 @@ from jaxens.core.data import Data
 from jaxens.core.learner import SteppedLearner
 from jaxens.core.loss import ClassificationLoss, Loss
 from jaxens.core.mesh import by_member
+from jaxens.core.programs import bounded_jit
 from jaxens.core.pytree import PyTree, Struct, static
 from jaxens.ensembles.committee import Committee, Members, working_bytes
 from jaxens.ensembles.resample import class_codes
@@ -110,7 +112,7 @@ class Folded(Committee, SteppedLearner):
             is_whole,
         )
 
-    @jax.jit(static_argnames="is_whole")
+    @partial(bounded_jit, static_argnames="is_whole")
     def _finish(
         self, state: _Plan, members: Members, predictions: Array, data: Data, loss: Loss, is_whole: bool
     ) -> PyTree:

@@ -12,6 +12,7 @@ from jaxens.core.blocks import map_in_blocks
 from jaxens.core.data import Data
 from jaxens.core.learner import Learner, SteppedLearner, prepare
 from jaxens.core.loss import Loss
+from jaxens.core.programs import bounded_jit
 from jaxens.core.pytree import PyTree, Struct, static
 from jaxens.core.scaling import Scaler
 from jaxens.core.sums import weighted_mean_or_zero
@@ -72,7 +73,7 @@ class MixtureOfExperts(Committee, SteppedLearner):
 
         return state, map_in_blocks(run, indices, 2 * len(self.learners) * working_bytes(prepared, data, loss))
 
-    @jax.jit
+    @bounded_jit
     def finish(self, state: Array, pieces: PyTree, data: Data, loss: Loss) -> FittedMixture:
         # Starts that reach one optimum differ by rounding, which must not choose among them.
         ends = jnp.nan_to_num(pieces[1][:, -1], nan=-jnp.inf)
@@ -80,7 +81,7 @@ class MixtureOfExperts(Committee, SteppedLearner):
         (members, gate), history = jax.tree.map(lambda leaf: leaf[best], pieces)
         return FittedMixture(members, gate, history, loss)
 
-    @jax.jit
+    @bounded_jit
     def _round(self, prepared: PyTree, data: Data, loss: Loss, key: Array, shares: Array) -> tuple[PyTree, Array]:
         n_experts, weights = len(self.learners), data.weights_with_curvature()
         members, predictions = self.fit_members(key, prepared[:-1], data, loss, shares)
@@ -116,7 +117,7 @@ class MixtureOfExperts(Committee, SteppedLearner):
     def predict_members(self, params: FittedMixture, X: Array) -> Array:
         return self.ask_members(params.members, X)
 
-    @jax.jit
+    @bounded_jit
     def predict_gate(self, params: FittedMixture, X: Array) -> Array:
         return self.gate.predict(params.gate, X)
 

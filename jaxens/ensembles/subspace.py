@@ -9,6 +9,7 @@ from jaxens.core.arrays import check_indices, check_width
 from jaxens.core.data import Data
 from jaxens.core.learner import Learner, checked_learner, factory
 from jaxens.core.loss import Loss
+from jaxens.core.programs import bounded_jit
 from jaxens.core.pytree import PyTree, Struct, static
 from jaxens.core.settings import FeatureCount
 from jaxens.ensembles.wrapper import View
@@ -38,7 +39,7 @@ class Subspace(View):
 
     def view(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> tuple[PyTree, Data]:
         columns = self._columns(key, data)
-        narrowed = data.map_features(lambda X: X[:, columns], data.column_kinds.select(columns))
+        narrowed = data.map_features(lambda X: _take_columns(X, columns), data.column_kinds.select(columns))
         return None if prepared is None else self.learner.select_columns(prepared, columns, narrowed), narrowed
 
     def wrap(self, key: Array, params: PyTree, data: Data, loss: Loss) -> FittedSubspace:
@@ -63,6 +64,11 @@ class Subspace(View):
         return jnp.sort(
             jax.random.permutation(key, n_features)[: settings.features_drawn(self.max_features, n_features)]
         )
+
+
+@bounded_jit
+def _take_columns(X: Array, columns: Array) -> Array:
+    return X[:, columns]
 
 
 @factory

@@ -16,6 +16,7 @@ from jaxens.core.groups import Row
 from jaxens.core.kinds import Column, Kinds, checked_columns
 from jaxens.core.learner import Learner, checked_learner, factory, prepare
 from jaxens.core.loss import Loss
+from jaxens.core.programs import bounded_jit
 from jaxens.core.pytree import PyTree, Struct, static
 from jaxens.core.settings import Number
 from jaxens.core.sums import segment_totals, weighted
@@ -44,9 +45,11 @@ class Encoding(Struct):
         values = X.at[:, self.columns].get(mode="fill", fill_value=jnp.nan).T
         return jnp.where((values >= 0) & (values < self.means.shape[1] - 1), values + 1, 0).astype(jnp.int32)
 
+    @bounded_jit
     def __call__(self, X: Array) -> Array:
         return self.placed(X, jnp.take_along_axis(self.means, self.codes(X)[..., None], 1))
 
+    @bounded_jit
     def placed(self, X: Array, numbers: Array) -> Array:
         """`X` with `numbers` (columns, rows, scores) in it."""
         numbers = numbers.swapaxes(0, 1)
@@ -105,7 +108,7 @@ class TargetEncode(View):
     def wrap(self, key: Array, params: PyTree, data: Data, loss: Loss) -> FittedTargetEncode:
         return FittedTargetEncode(self._encode(key, data, loss)[0] if self._chosen(data).any() else None, params)
 
-    @jax.jit
+    @bounded_jit
     def _encode(self, key: Array, data: Data, loss: Loss) -> tuple[Encoding, Array]:
         """The encoding by all the rows, and each row's numbers from the folds that it is not in."""
         kinds, chosen, n_features = data.column_kinds, self._chosen(data), data.X.shape[1]

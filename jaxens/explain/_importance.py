@@ -1,5 +1,6 @@
 """How much a model relies on each column."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from jaxens.core import columns, settings
 from jaxens.core.arrays import divide
 from jaxens.core.columns import ArrayLike
 from jaxens.core.learner import Learner
+from jaxens.core.programs import bounded_jit
 from jaxens.core.pytree import PyTree, Struct, static
 from jaxens.explain._trees import Shares, TreeSum
 from jaxens.learners.tree import Tree
@@ -44,7 +46,7 @@ def gain_importance(model: Model) -> Importance:
     return Importance(deliver(model, None, shares, shift=False), None, schema.table.labels)
 
 
-@jax.jit
+@bounded_jit
 def _gains(learner: Learner, params: PyTree, X: Array) -> Array:
     gains = TreeSum(_gains_of_tree, False, "gain_importance").over(learner, params, X).of_columns.sum((0, 2))
     return divide(gains, gains.sum())
@@ -57,6 +59,11 @@ def _gains_of_tree(learner: Tree, tree: FittedTree, X: Array) -> Shares:
     gap = divide(low[:, 1:], low[:, :1]) - divide(high[:, 1:], high[:, :1])
     gains = jnp.where(left > 0, jnp.sum(gap**2, 1) * low[:, 0] * divide(high[:, 0], low[:, 0] + high[:, 0]), 0)
     return Shares(jnp.zeros(X.shape[1]).at[tree.nodes.feature].add(gains)[None, :, None], jnp.zeros(1))
+
+
+@partial(bounded_jit, static_argnames="n")
+def _permutation(key: Array, n: int) -> Array:
+    return jax.random.permutation(key, n)
 
 
 def permutation_importance(
@@ -78,9 +85,7 @@ def permutation_importance(
     """
     array, n_repeats = host_array(model, X), settings.count("n_repeats", n_repeats)
     counted = np.flatnonzero(columns.weights("weights", weights, len(array))[0] > 0)
-    shuffles = [
-        counted[np.asarray(jax.random.permutation(own, len(counted)))] for own in jax.random.split(key, n_repeats)
-    ]
+    shuffles = [counted[np.asarray(_permutation(own, len(counted)))] for own in jax.random.split(key, n_repeats)]
 
     def score(array: np.ndarray) -> float:
         return float((oob_evaluate if out_of_bag else evaluate)(model, array, y, weights, offset=offset, metric=metric))

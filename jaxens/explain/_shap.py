@@ -8,7 +8,6 @@ pass down the tree and their sums pass up, so the cost follows the nodes, not th
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -18,6 +17,7 @@ from jaxens.core.arrays import divide
 from jaxens.core.blocks import map_row_blocks
 from jaxens.core.columns import ArrayLike
 from jaxens.core.learner import Learner
+from jaxens.core.programs import bounded_jit
 from jaxens.core.pytree import PyTree, Struct, static
 from jaxens.explain._trees import Shares, TreeSum
 from jaxens.learners.tree import Tree
@@ -64,7 +64,7 @@ def shap_values(model: Model, X: ArrayLike) -> Shap:
     return Shap(values, deliver(model, X, base), features, table.labels, tuple(table.categorical))
 
 
-@jax.jit
+@bounded_jit
 def _shap(learner: Learner, params: PyTree, X: Array) -> Shares:
     return TreeSum(_of_tree, True, "shap_values").over(learner, *lax.stop_gradient((params, X)))
 

@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -12,6 +11,7 @@ from jaxens.core.data import Data
 from jaxens.core.learner import Learner
 from jaxens.core.loss import ClassificationLoss, Loss
 from jaxens.core.order import first_true, least_float
+from jaxens.core.programs import bounded_jit
 from jaxens.core.pytree import Struct, count_bytes
 from jaxens.core.sums import weighted_mean
 from jaxens.learners.tree import Tree
@@ -60,7 +60,7 @@ class LeafTargets(Learner):
     def predict(self, params: FittedLeafTargets, X: Array) -> Array:
         return self.learner.predict(params.tree, X)
 
-    @jax.jit
+    @bounded_jit
     def quantiles(self, members: FittedLeafTargets, weights: Array, X: Array, levels: Array) -> Array:
         """(rows, levels): the least targets at which the leaves' mean distribution function reaches each level."""
         return map_row_blocks(partial(_quantiles, members, weights, levels), X, 8 * len(weights) * len(levels))

@@ -15,6 +15,7 @@ from jaxens.core.data import Data
 from jaxens.core.groups import Row, sum_over_lists
 from jaxens.core.learner import Learner, SteppedLearner, factory
 from jaxens.core.loss import Loss, best_constants
+from jaxens.core.programs import bounded_jit
 from jaxens.core.pytree import PyTree, Struct, as_pytree_function, spell, static
 from jaxens.core.scaling import Gaps, Scaler
 from jaxens.core.settings import Number
@@ -86,7 +87,7 @@ class Neighbors(SteppedLearner):
         trained, losses = self.episodes.train(key, embedding, optimizer_state, indices, data, loss)
         return (key, scaler, trained), losses
 
-    @jax.jit
+    @bounded_jit
     def finish(self, state: PyTree, pieces: Array | None, data: Data, loss: Loss) -> FittedNeighbors:
         _, scaler, (embedding, _) = state
         points, rows = self._points(scaler, embedding, data.X), Row(data.y, data.offset)

@@ -18,6 +18,7 @@ from jaxens.core.groups import Row
 from jaxens.core.learner import Learner, SteppedLearner, factory, scan_until
 from jaxens.core.loss import Loss
 from jaxens.core.mesh import by_row, fetch_rows, spread_rows
+from jaxens.core.programs import bounded_jit
 from jaxens.core.pytree import PyTree, Struct, spell, static
 from jaxens.core.settings import Number
 from jaxens.core.sums import total, weighted
@@ -117,7 +118,7 @@ class Descent(ScoreLearner, SteppedLearner):
     def steps(self, state: _State, indices: Array, prepared: PyTree, data: Data, loss: Loss) -> tuple[_State, PyTree]:
         return scan_until(self.is_done, partial(self._epoch, _divided(data, state.held_out), loss), state, indices)
 
-    @jax.jit
+    @bounded_jit
     def finish(self, state: _State, pieces: Array, data: Data, loss: Loss) -> FittedNetwork:
         was_run = jnp.arange(self.n_epochs) < state.epochs_run
         train_loss, *held_out = jnp.where(was_run[None], pad_rows(pieces, self.n_epochs).T, jnp.nan)

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jaxens.core import columns, settings
 from jaxens.core.arrays import count_below, divide, next_power_of_two, pad_rows, running_count, take, true_positions
 from jaxens.core.columns import ArrayLike
+from jaxens.core.programs import bounded_jit
 from jaxens.core.settings import Number
 from jaxens.core.sums import total
 from jaxens.sampling._units import Units
@@ -59,8 +60,7 @@ def bootstrap_indices(
     `kind` is `"uniform"`, `"weighted"` or `"stratified"`: the others, and groups, have no fixed number of rows.
     """
     units = Units.from_user(n, weights, None)
-    drawn = _draw(key, units, settings.choice("kind", kind, KINDS_WITH_DRAWS), _checked_strata(kind, strata, units))
-    return take(true_positions(units.weights > 0, n)[0], drawn)
+    return _draw_rows(key, units, settings.choice("kind", kind, KINDS_WITH_DRAWS), _checked_strata(kind, strata, units))
 
 
 def subsample_weights(
@@ -70,7 +70,7 @@ def subsample_weights(
     return subsample(key, Units.from_user(n, weights, groups), settings.fraction("fraction", fraction))
 
 
-@partial(jax.jit, static_argnames="kind")
+@partial(bounded_jit, static_argnames="kind")
 def resample(key: Array, units: Units, kind: str, strata: Array | None) -> Array:
     if kind == "poisson":
         above = jax.random.uniform(key, (units.size, 1)) > _POISSON_CDF[None]
@@ -84,7 +84,7 @@ def resample(key: Array, units: Units, kind: str, strata: Array | None) -> Array
     return units.reweight(counts)
 
 
-@jax.jit
+@bounded_jit
 def subsample(key: Array, units: Units, fraction: Array) -> Array:
     wanted = jnp.maximum(jnp.round(fraction * units.count), 1).astype(jnp.int32)
     return units.reweight(choose(key, units, wanted))
@@ -106,10 +106,14 @@ def choose(key: Array, units: Units, wanted: Array) -> Array:
 def _checked_strata(kind: str, strata: ArrayLike | None, units: Units) -> Array | None:
     if (kind == "stratified") != (strata is not None):
         raise ValueError('strata and kind="stratified" must be given together')
-    return columns.codes("strata", strata, units.size, units.weights > 0)
+    return columns.codes("strata", strata, units.size, columns.known(units.weights) > 0)
 
 
-@partial(jax.jit, static_argnames="kind")
+@partial(bounded_jit, static_argnames="kind")
+def _draw_rows(key: Array, units: Units, kind: str, strata: Array | None) -> Array:
+    return take(true_positions(units.weights > 0, units.size)[0], _draw(key, units, kind, strata))
+
+
 def _draw(key: Array, units: Units, kind: str, strata: Array | None) -> Array:
     if kind == "weighted":
         return draw_in_proportion(key, lax.stop_gradient(units.total_weights()))

@@ -11,6 +11,7 @@ from jaxens.core import columns, settings
 from jaxens.core.arrays import take
 from jaxens.core.columns import ArrayLike
 from jaxens.core.data import Data
+from jaxens.core.programs import bounded_jit
 from jaxens.core.pytree import Recipe, is_traced, static
 from jaxens.core.settings import Number
 from jaxens.sampling._draws import choose
@@ -55,7 +56,11 @@ class FoldScheme(Recipe, abc.ABC):
         if available < self.least_units:
             what = "rows" if groups is None else "groups"
             raise ValueError(f"{self} needs at least {self.least_units} {what} of positive weight, got {available}")
-        return self.divide(key, units, columns.codes("strata", strata, n, units.weights > 0))
+        return self._compiled_divide(key, units, columns.codes("strata", strata, n, columns.known(units.weights) > 0))
+
+    @bounded_jit
+    def _compiled_divide(self, key: Array, units: Units, strata: Array | None) -> Folds:
+        return self.divide(key, units, strata)
 
 
 class Holdout(FoldScheme):

@@ -1,7 +1,5 @@
 """What gets drawn: the rows of positive weight, or their groups."""
 
-from typing import Self
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -9,6 +7,7 @@ from jax import Array, lax
 from jaxens.core import columns, settings
 from jaxens.core.arrays import running_count, take
 from jaxens.core.columns import ArrayLike
+from jaxens.core.programs import bounded_jit
 from jaxens.core.pytree import Struct
 from jaxens.core.sums import segment_totals
 
@@ -23,23 +22,25 @@ class Units(Struct):
     of_row: Array
     count: Array
 
-    @classmethod
-    def of(cls, weights: Array, groups: Array | None) -> Self:
+    @staticmethod
+    @bounded_jit
+    def of(weights: Array, groups: Array | None) -> "Units":
         """From checked weights, and group codes from 0 to n - 1."""
         live, n = weights > 0, len(weights)
         if groups is None:
             rank = running_count(live)
-            return cls(weights, jnp.maximum(rank - 1, 0), rank[-1])
+            return Units(weights, jnp.maximum(rank - 1, 0), rank[-1])
         row = jnp.arange(n, dtype=jnp.int32)
         first_row = jnp.full(n, n - 1, jnp.int32).at[groups].min(jnp.where(live, row, n - 1))[groups]
         rank = running_count(live & (first_row == row))
-        return cls(weights, jnp.maximum(take(rank, first_row) - 1, 0), rank[-1])
+        return Units(weights, jnp.maximum(take(rank, first_row) - 1, 0), rank[-1])
 
     @classmethod
-    def from_user(cls, n: int, weights: ArrayLike | None, groups: ArrayLike | None) -> Self:
+    def from_user(cls, n: int, weights: ArrayLike | None, groups: ArrayLike | None) -> "Units":
         n = settings.count("n", n)
         checked, valid = columns.weights("weights", weights, n)
-        return cls.of(jnp.where(valid, checked, jnp.nan), columns.codes("groups", groups, n, checked > 0))
+        spoiled = checked if valid is True else jnp.where(valid, checked, jnp.nan)
+        return cls.of(spoiled, columns.codes("groups", groups, n, checked > 0))
 
     @property
     def size(self) -> int:
