@@ -97,7 +97,8 @@ $(OBJECTS)/flags: always
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-# Installs the package with the extra of that name.
+# Installs the extra of that name. An editable install's import hook would win over PYTHONPATH; a .pth file does not.
 $(VENV)/has-%: pyproject.toml | $(BIN)/python
-	JAXENS_BUILT_BY_MAKE=1 $(BIN)/pip install --quiet --editable ".[$*]"
+	JAXENS_BUILT_BY_MAKE=1 $(BIN)/pip install --quiet ".[$*]"
+	echo "$(CURDIR)" >"$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/jaxens_checkout.pth"
 	touch $@
