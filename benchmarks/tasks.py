@@ -80,6 +80,21 @@ class SyntheticTask(Task):
         self.y = self.train[1]
 
 
+class SyntheticTextTask(SyntheticTask):
+    """The same as frames, in which 8 columns are cut into 30 levels whose names hide their order."""
+
+    def __init__(self, n_rows):
+        super().__init__(n_rows)
+        names = np.array([f"level {number}" for number in np.random.default_rng(0).permutation(30)])
+
+        def with_text(X, y):
+            frame = pd.DataFrame(X).add_prefix("x")
+            levels = names[np.digitize(X[:, :8], np.linspace(-2, 2, 29))]
+            return frame.assign(**dict(zip(frame.columns[:8], levels.T, strict=True))), y
+
+        self.train, self.test = with_text(*self.train), with_text(*self.test)
+
+
 def loss_for_classes(y):
     return je.losses.logistic() if y.max() == 1 else je.losses.softmax(int(y.max()) + 1)
 
