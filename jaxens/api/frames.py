@@ -1,8 +1,9 @@
 """Reading the columns of pandas, polars and pyarrow tables."""
 
 import datetime
+import itertools
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -12,12 +13,17 @@ from jaxens.core.extras import needing
 Form = Literal["numbers", "text", "dates", "nothing"]
 
 
+# Below this, pandas takes longer to find a column's distinct texts than to hand over all its cells.
+_FEW_ROWS = 64
+
+
 class FrameColumn(NamedTuple):
-    """`values` are strings or None if the form is text, and otherwise floats. Times are in seconds."""
+    """`values` are floats, with times in seconds. For text they are places in `texts`, and -1 where missing."""
 
     form: Form
     values: np.ndarray
     is_categorical: bool = False
+    texts: Sequence[str] = ()
 
 
 def is_frame(X: Any) -> bool:
@@ -34,13 +40,83 @@ def read_frame(name: str, X: Any, wanted: Sequence[Any] | None = None) -> dict[A
         raise ValueError(f"{name} lacks the columns {absent}")
     if not present:
         raise ValueError(f"{name} has no columns")
-    return {title: _read(nw, f"column {title!r} of {name}", frame.get_column(title)) for title in wanted or present}
+    is_pandas = nw.dependencies.is_pandas_dataframe(X)
+
+    def read(title: Any) -> FrameColumn:
+        what = f"column {title!r} of {name}"
+        return (is_pandas and _read_pandas(what, X[title])) or _read(nw, what, frame.get_column(title))
+
+    return {title: read(title) for title in wanted or present}
+
+
+def _read_pandas(name: str, series: Any) -> FrameColumn | None:
+    """A short cut for the commonest types, and None for the others."""
+    dtype = series.dtype
+    if len(series) == 0:
+        return _nothing(0)
+    if isinstance(dtype, np.dtype) and dtype.kind in "biuf":
+        values = series.values.astype(float, copy=False)
+        return (
+            _nothing(len(values)) if np.isnan(values[0]) and np.isnan(values).all() else FrameColumn("numbers", values)
+        )
+    if dtype.name == "category":
+        return _from_categories(name, dtype.categories.array, series.array.codes)
+    if dtype.name == "object":
+        cells = series.values.tolist()
+        return _from_texts(cells) if _has_only_text_and_gaps(cells) else None
+    if dtype.name not in ("str", "string"):
+        return None
+    if dtype.storage != "python" and len(series) > _FEW_ROWS:
+        codes, texts = series.array.factorize()
+        return FrameColumn("text", codes, True, texts.tolist()) if len(texts) else _nothing(len(codes))
+    return _from_texts(np.asarray(series.array, object).tolist())
+
+
+def _from_categories(name: str, categories: Any, codes: np.ndarray) -> FrameColumn:
+    """Only the categories in use count. A missing cell has code -1."""
+    places = np.add(codes, 1, dtype=np.intp)
+    used = np.flatnonzero(np.bincount(places)[1:])
+    if len(used) == 0:
+        return _nothing(len(codes))
+    # Converting a few categories is quicker than picking some out.
+    objects = (
+        np.asarray(categories, object)[used] if len(categories) <= _FEW_ROWS else np.array(categories[used], object)
+    )
+    distinct = _from_objects(name, objects, np.zeros(len(used), bool), True)
+    values = np.full(used[-1] + 2, -1 if distinct.form == "text" else np.nan)
+    values[used + 1] = distinct.values
+    return distinct._replace(values=values[places])
+
+
+def _has_only_text_and_gaps(cells: list[Any]) -> bool:
+    try:
+        return all(type(cell) is str or cell is None or (type(cell) is float and cell != cell) for cell in set(cells))
+    except TypeError:  # A list cannot be hashed.
+        return False
+
+
+def _nothing(n_rows: int) -> FrameColumn:
+    return FrameColumn("nothing", np.full(n_rows, np.nan))
+
+
+def _from_texts(cells: list[Any]) -> FrameColumn:
+    """Any cell that is not a string is missing."""
+    texts = [cell for cell in dict.fromkeys(cells) if isinstance(cell, str)]
+    return FrameColumn("text", look_up(places_of(texts), cells, -1), True, texts) if texts else _nothing(len(cells))
+
+
+def places_of(items: Iterable[Any]) -> dict[Any, int]:
+    return dict(zip(items, itertools.count()))
+
+
+def look_up(places: dict[Any, int], items: Sequence[Any], absent: float) -> np.ndarray:
+    return np.fromiter(map(places.get, items, itertools.repeat(absent)), type(absent), len(items))
 
 
 def _read(nw: Any, name: str, series: Any) -> FrameColumn:
     is_null = series.is_null().to_numpy().astype(bool)
     if is_null.all():
-        return FrameColumn("nothing", np.full(len(series), np.nan))
+        return _nothing(len(series))
     if series.dtype.is_numeric() or series.dtype == nw.Boolean:
         return FrameColumn("numbers", _floats(nw, series, is_null))
     if series.dtype == nw.Duration:
@@ -66,8 +142,9 @@ def _from_objects(name: str, values: np.ndarray, is_null: np.ndarray, is_categor
         floats[~is_null] = values[~is_null]
         return FrameColumn("numbers", floats, is_categorical)
     if all_are(str) or is_categorical:
-        values[~is_null] = list(map(str, values[~is_null]))
-        return FrameColumn("text", values, True)
+        if types != {str}:
+            values[~is_null] = list(map(str, values[~is_null]))
+        return _from_texts(values.tolist())
     if any(map(all_are, (datetime.date, datetime.time, datetime.timedelta))):
         floats[~is_null] = list(map(_seconds, values[~is_null]))
         return FrameColumn("dates" if all_are(datetime.date) else "numbers", floats)

@@ -93,7 +93,7 @@ def encode(model: Model, X: ArrayLike) -> np.ndarray:
     becomes the seconds since the middle of the training dates.
     """
     array, schema = host_array(model, X), model._schema
-    rounded = array.astype(jnp.result_type(float))
+    rounded = array.astype(jnp.result_type(float), order="C")
     is_delicate = schema.feature_shift.origin != 0
     is_delicate[schema.table.categorical] = True
     if lost := np.flatnonzero(is_delicate & (np.isfinite(array) & (rounded != array)).any(0)).tolist():

@@ -47,7 +47,12 @@ class Schema(Struct):
                 if len(shape) != array.ndim - 1
                 else f"{name} has {array.shape[1]} columns, but the model was fitted to {shape[0]}"
             )
-        return self.table.with_codes(name, array, self.feature_shift.subtract_from(array))
+        features = self.feature_shift.subtract_from(array)
+        if not isinstance(features, np.ndarray):
+            return self.table.with_codes(name, array, features)
+        features = features.copy() if self.table.categorical else features
+        self.table.write_codes(array, features)
+        return features
 
     def data(
         self, loss: Loss, X: ArrayLike, y: PyTree, weights: ArrayLike | None, offset: ArrayLike | None, prefix: str = ""

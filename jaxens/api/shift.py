@@ -1,6 +1,7 @@
 """Moving host data to an origin near its values, where float32 could not otherwise tell them apart."""
 
 import warnings
+from collections.abc import Iterator
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from jaxens.api.table import Table
 from jaxens.core.pytree import Struct, is_traced
 
 _SAMPLE_SIZE = 10_000
+_COLUMNS_AT_ONCE = 16
 _FAR_FROM_ZERO = 4096
 
 
@@ -50,11 +52,10 @@ def feature_shift(X: np.ndarray, counted: np.ndarray, allowed: bool, table: Tabl
     if X.ndim != 2 or np.can_cast(X.dtype, dtype):
         return Shift.to(origin)
     rows = np.flatnonzero(counted)
-    sample = X[np.random.default_rng(0).choice(rows, _SAMPLE_SIZE) if len(rows) > _SAMPLE_SIZE else rows]
-    for index, column in enumerate(sample.T):
-        values = _finite_distinct(column)
-        if table.levels[index] is not None or _count_rounded(values) >= 0.99 * len(values):
-            continue
+    # The order of the sample does not matter, and rows in order are quicker to fetch.
+    sample = X[np.sort(np.random.default_rng(0).choice(rows, _SAMPLE_SIZE)) if len(rows) > _SAMPLE_SIZE else rows]
+    for index in _merging_columns(sample, np.flatnonzero([levels is None for levels in table.levels])):
+        values = _finite_distinct(sample[:, index])
         centre = Shift.to(values[len(values) // 2]).origin
         if allowed and _separates_more(_finite_distinct(X[rows, index]), centre):
             origin[index] = centre
@@ -65,6 +66,18 @@ def feature_shift(X: np.ndarray, counted: np.ndarray, allowed: bool, table: Tabl
                 stacklevel=6,
             )
     return Shift.to(origin)
+
+
+def _merging_columns(sample: np.ndarray, positions: np.ndarray) -> Iterator[int]:
+    """Those in which rounding merges more than 1% of the distinct values."""
+    for start in range(0, len(positions), _COLUMNS_AT_ONCE):
+        own = positions[start : start + _COLUMNS_AT_ONCE]
+        ascending = np.ascontiguousarray(sample.T[own], float)
+        ascending.sort()
+        is_finite = np.isfinite(ascending)
+        is_step = (ascending[:, 1:] != ascending[:, :-1]) & is_finite[:, 1:] & is_finite[:, :-1]
+        n_rounded, n_distinct = (1 + np.count_nonzero(each, 1) for each in (is_step & _stays_apart(ascending), is_step))
+        yield from own[n_rounded < 0.99 * n_distinct].tolist()
 
 
 def target_shift(y: np.ndarray, counted: np.ndarray, allowed: bool) -> Shift:
@@ -103,7 +116,7 @@ def _stays_apart(ascending: np.ndarray) -> np.ndarray:
     """For each neighbouring pair, whether it is still two values after rounding. XLA reads subnormals as 0."""
     rounded = ascending.astype(jnp.result_type(float))
     rounded[np.abs(rounded) < np.finfo(rounded.dtype).tiny] = 0
-    return np.asarray(rounded[1:] != rounded[:-1])
+    return np.asarray(rounded[..., 1:] != rounded[..., :-1])
 
 
 def _count_rounded(ascending: np.ndarray) -> int:

@@ -4,20 +4,21 @@ A frame becomes an array in which text is codes and dates are seconds. Categorie
 there, so that such an array and the frame's own numbers mean the same. They become codes on the way to a learner.
 """
 
-from collections import Counter
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxens.api.frames import FrameColumn, is_frame, read_frame
+from jaxens.api.frames import FrameColumn, is_frame, look_up, places_of, read_frame
 from jaxens.core import columns
 from jaxens.core.columns import ArrayLike, Validity
 from jaxens.core.kinds import MAX_LEVELS, Column, Kinds, find_column
 from jaxens.core.pytree import Struct, is_at_hand, static
 
 Levels = tuple[Any, ...]
+_ROWS_IN_CACHE = 4096
 
 
 class Table(Struct):
@@ -37,11 +38,15 @@ class Table(Struct):
         if not len(self.levels) == len(self.origins) == len(self.labels):
             raise ValueError("the columns' names, levels and origins differ in number")
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the cached properties."""
+        return {"names": self.names, "levels": self.levels, "origins": self.origins}
+
     @property
     def labels(self) -> tuple[Any, ...]:
         return self.names or tuple(range(len(self.levels)))
 
-    @property
+    @cached_property
     def categorical(self) -> list[int]:
         return [position for position, levels in enumerate(self.levels) if levels is not None]
 
@@ -63,30 +68,63 @@ class Table(Struct):
     def _from_columns(self, name: str, found: dict[Any, FrameColumn]) -> np.ndarray:
         if len(found) != len(self.levels):
             raise ValueError(f"{name} has {len(found)} columns, but the model was fitted to {len(self.levels)}")
-        arrays = []
-        for (title, column), levels, origin in zip(found.items(), self.levels, self.origins, strict=True):
+        array = np.empty((len(next(iter(found.values())).values), len(found)), order="F")
+        for position, (title, column) in enumerate(found.items()):
+            levels, origin = self.levels[position], self.origins[position]
             form = "text" if _is_text(levels) else "numbers" if origin is None else "dates"
             if column.form == "nothing" or levels == ():
-                arrays.append(np.full(len(column.values), np.nan))
+                array[:, position] = np.nan
             elif column.form != form:
                 raise TypeError(f"column {title!r} of {name} holds {column.form}, but the model was fitted to {form}")
             elif form == "text":
-                code_of = {level: code for code, level in enumerate(levels or ())}
-                arrays.append(np.array([code_of.get(value, np.nan) for value in column.values], float))
+                array[:, position] = look_up(self._text_codes[position], [*column.texts, None], np.nan)[column.values]
             else:
-                arrays.append(column.values - (origin or 0))
-        return np.stack(arrays, 1)
+                array[:, position] = column.values - origin if origin else column.values
+        return array
+
+    @cached_property
+    def _text_codes(self) -> dict[int, dict[str, int]]:
+        return {
+            position: places_of(levels) for position, levels in enumerate(self.levels) if levels and _is_text(levels)
+        }
+
+    @cached_property
+    def _counting_columns(self) -> tuple[np.ndarray, np.ndarray]:
+        """The columns whose stored levels are 0, 1, 2 and so on, and their numbers of levels."""
+        stored = {position: self.stored_levels(position) for position in self.categorical}
+        sizes = {position: len(each) for position, each in stored.items() if (each == np.arange(len(each))).all()}
+        return np.array(list(sizes), int), np.array(list(sizes.values()), int)
+
+    @cached_property
+    def _searched_columns(self) -> dict[int, tuple[np.ndarray, np.ndarray]]:
+        """For the other categorical columns, the stored levels in ascending order and their codes, ending in NaN."""
+        others = set(self.categorical).difference(self._counting_columns[0].tolist())
+        stored = {position: self.stored_levels(position) for position in others}
+        return {
+            at: (np.append(np.sort(each), np.nan), np.append(each.argsort(), np.nan)) for at, each in stored.items()
+        }
+
+    def write_codes(self, array: np.ndarray, features: np.ndarray) -> None:
+        """In `features`, a rounded copy of `array`, turn categories into codes. Any other value becomes NaN."""
+        if not self.categorical:
+            return
+        positions, sizes = self._counting_columns
+        for start in range(0, len(array), _ROWS_IN_CACHE):
+            rows = slice(start, start + _ROWS_IN_CACHE)
+            values = array[rows, positions].astype(float, copy=False)
+            if (is_unknown := (values < 0) | (values >= sizes) | (values > np.floor(values))).any():
+                features[rows, positions] = np.where(is_unknown, np.nan, values)
+        for position, (ascending, codes) in self._searched_columns.items():
+            values = array[:, position].astype(float)
+            place = np.searchsorted(ascending, values)
+            features[:, position] = np.where(ascending[place] == values, codes[place], np.nan)
 
     def with_codes(self, name: str, array: Any, features: Any) -> Any:
-        """`features` with the codes of the `array`'s categories. Any other value becomes NaN."""
+        """`write_codes` as a pure function, for `features` that are a JAX array."""
         if not self.categorical:
             return features
         codes = [self._codes(name, position, array[:, position]) for position in self.categorical]
-        if not isinstance(features, np.ndarray):
-            return features.at[:, np.array(self.categorical)].set(jnp.stack(codes, 1).astype(features.dtype))
-        features = features.copy()
-        features[:, self.categorical] = np.stack(codes, 1)
-        return features
+        return features.at[:, np.array(self.categorical)].set(jnp.stack(codes, 1).astype(features.dtype))
 
     def _codes(self, name: str, position: int, values: Any) -> Any:
         xp, dtype = (np, float) if isinstance(values, np.ndarray) else (jnp, jnp.result_type(float))
@@ -114,15 +152,21 @@ def table_of_frame(X: Any, declared: Iterable[Column], weights_for: Any) -> tupl
     found = read_frame("X", X)
     names, weights = tuple(found), weights_for(len(next(iter(found.values())).values))
     chosen = {find_column("categorical", column, names, len(names)) for column in declared}
+    counted = weights > 0
     levels, origins = [], []
     for position, column in enumerate(found.values()):
-        is_present = (
-            np.not_equal(column.values, np.array(None)) if column.form == "text" else np.isfinite(column.values)
-        )
-        values, own = (each[is_present & (weights > 0)] for each in (column.values, weights))
-        origins.append(float(np.median(values) // 1 if len(values) else 0) if column.form == "dates" else None)
-        has_levels = column.is_categorical or position in chosen
-        levels.append(_levels(values - origins[-1] if origins[-1] else values, own) if has_levels else None)
+        own_levels, origin = None, None
+        if column.form == "text":
+            totals = np.bincount(column.values + 1, weights, len(column.texts) + 1)[1:]
+            own_levels = _in_order(np.array(column.texts, object)[totals > 0], totals[totals > 0])
+        elif (has_levels := column.is_categorical or position in chosen) or column.form == "dates":
+            is_present = np.isfinite(column.values) & counted
+            values = column.values[is_present]
+            if column.form == "dates":
+                origin = float(np.median(values) // 1 if len(values) else 0)
+            own_levels = _numeric_levels(values - (origin or 0), weights[is_present]) if has_levels else None
+        levels.append(own_levels)
+        origins.append(origin)
     table = Table(names, tuple(levels), tuple(origins))
     return table, table._from_columns("X", found)
 
@@ -136,20 +180,25 @@ def table_of_array(X: Any, declared: Iterable[Column], weights: np.ndarray) -> T
         if is_at_hand(X):
             values = np.asarray(X)[:, position].astype(float)
             is_level = (values >= 0) & (values < np.inf) & (weights > 0)
-            levels[position] = _levels(values[is_level], weights[is_level])
+            levels[position] = _numeric_levels(values[is_level], weights[is_level])
         else:
             levels[position] = tuple(range(MAX_LEVELS))
     return Table(None, tuple(levels), (None,) * len(levels))
 
 
-def _levels(values: np.ndarray, weights: np.ndarray) -> Levels:
-    """In order, but with the `MAX_LEVELS` heaviest first."""
-    totals: Counter[Any] = Counter()
-    for value, weight in zip(values.tolist(), weights.tolist(), strict=True):
-        totals[value] += weight
-    by_weight = sorted(totals, key=lambda level: (-totals[level], level))
-    ordered = sorted(by_weight[:MAX_LEVELS]) + sorted(by_weight[MAX_LEVELS:])
-    return tuple(int(level) if isinstance(level, float) and level.is_integer() else level for level in ordered)
+def _numeric_levels(values: np.ndarray, weights: np.ndarray) -> Levels:
+    distinct, codes = np.unique(values, return_inverse=True)
+    ordered = _in_order(distinct, np.bincount(codes, weights))
+    return tuple(int(level) if level.is_integer() else level for level in ordered)
+
+
+def _in_order(levels: np.ndarray, weights: np.ndarray) -> Levels:
+    """Ascending, but with the `MAX_LEVELS` heaviest first."""
+    order = np.argsort(levels)
+    if len(order) > MAX_LEVELS:
+        by_weight = np.argsort(-weights[order], kind="stable")
+        order = order[np.append(np.sort(by_weight[:MAX_LEVELS]), np.sort(by_weight[MAX_LEVELS:]))]
+    return tuple(levels[order].tolist())
 
 
 def _is_text(levels: Levels | None) -> bool:

@@ -103,6 +103,8 @@ def test_a_continued_fit_keeps_the_first_levels():
     ("X", "message"),
     [
         (pd.DataFrame({"a": ["1", 2, 3, 4]}), "column 'a' of X holds int and str"),
+        (pd.DataFrame({"a": ["1", 2.0, None, "4"]}), "column 'a' of X holds float and str"),
+        (pd.DataFrame({"a": [[1], [2], [3], [4]]}), "column 'a' of X holds list"),
         (pl.DataFrame({"a": [[1], [2], [3], [4]]}), "column 'a' of X holds list"),
         (pd.DataFrame(np.eye(4)[:, :2], columns=["a", "a"]), "unique column names"),
         (pd.DataFrame({"a": []}), "no rows"),
@@ -150,3 +152,16 @@ def test_the_codes_of_any_text_lead_back_to_it(first, second, weights, library):
         codes = je.encode(model, library.DataFrame({"a": second}))[:, 0]
         decoded = [None if np.isnan(code) else model.levels["a"][int(code)] for code in codes]
         assert decoded == [cell if cell in seen else None for cell in second]
+
+
+@pytest.mark.parametrize("dtype", ["str", "string[python]", "string[pyarrow]", "category", object])
+@pytest.mark.parametrize("n_rows", [1, 1000])
+def test_short_and_long_columns_of_any_text_type_get_the_same_codes(dtype, n_rows):
+    texts = np.array([f"a\0{number}" for number in range(300)] + [None], object)
+    places = np.r_[:301, 45:300, 45:300]
+    with pytest.warns(UserWarning, match="300 levels"):
+        model = fit(spy, pd.DataFrame({"a": pd.Series(texts[places], dtype=dtype)}), places * 1.0)
+    assert model.levels["a"] == (*sorted(texts[45:300]), *sorted(texts[:45]))
+    cells = np.random.default_rng(0).choice(np.append(texts, "unseen"), n_rows)
+    expected = [model.levels["a"].index(cell) if cell in model.levels["a"] else NAN for cell in cells]
+    np.testing.assert_array_equal(je.encode(model, pd.DataFrame({"a": pd.Series(cells, dtype=dtype)}))[:, 0], expected)
