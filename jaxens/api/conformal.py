@@ -7,7 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxens.api.model import Model, check_out_of_bag, checked_model, deliver, inputs_for, predictions_of, unwrap
+from jaxens.api.model import (
+    Model,
+    check_out_of_bag,
+    checked_model,
+    data_for,
+    deliver,
+    inputs_for,
+    predictions_of,
+    predictor,
+    unwrap,
+)
 from jaxens.api.placement import map_rows, needs_mapping
 from jaxens.api.uncertainty import at_target_origin, has_quantiles
 from jaxens.core import settings
@@ -40,9 +50,10 @@ class Intervals(Struct):
 
 def _intervals(intervals: Intervals, X: ArrayLike, offset: ArrayLike | None) -> Any:
     model = intervals.model
-    features, offset, valid = inputs_for(model, X, offset)
-    ends = intervals._ends(features, offset) if len(features) else jnp.zeros((0, 2))
-    return at_target_origin(model, deliver(model, X, ends, valid, shift=False))
+    rows = inputs_for(model, X, offset)
+    subject = intervals.replace(model=predictor(model))
+    ends = rows.ask(type(intervals)._ends, subject) if rows.n_rows else jnp.zeros((0, 2))
+    return at_target_origin(model, deliver(model, X, ends, rows.valid, shift=False))
 
 
 class SplitIntervals(Intervals):
@@ -93,9 +104,10 @@ def split_conformal(
         >>> je.split_conformal(model, X, np.arange(1.0, 20), coverage=0.9)(X[:1]).tolist()
         [[-18.0, 18.0]]
     """
-    model, data, coverage = _checked(model, X, y, weights, offset, coverage)
+    data, valid, _ = data_for(model, X, y, weights, offset)
+    model, coverage = _checked(model, data, valid, coverage)
     _require_enough(data.weights, coverage, "rows")
-    return SplitIntervals(model, coverage, _margin(model, data, coverage))
+    return SplitIntervals(model, coverage, _margin(predictor(model), data, coverage))
 
 
 def jackknife_plus(
@@ -112,18 +124,17 @@ def jackknife_plus(
     No rows are held out. Coverage is usually as asked, but only `2 * coverage - 1` is guaranteed. Each new row is
     compared with every training row.
     """
-    model, data, coverage = _checked(model, X, y, weights, offset, coverage)
-    shares, misses, has_votes = _leave_each_out(model, data)
-    _require_enough(data.weights * has_votes, coverage, "out-of-bag rows")
-    return JackknifeIntervals(model, coverage, shares, misses, data.weights * has_votes)
-
-
-def _checked(model: Model, X: Any, y: Any, weights: Any, offset: Any, coverage: Number) -> tuple[Model, Data, Array]:
-    valid: Validity
     data, valid = checked_model(model)._schema.data(model.loss, X, y, weights, offset)
+    model, coverage = _checked(model, data, valid, coverage)
+    shares, misses, voted_weights = _leave_each_out(predictor(model).replace(params=model.params), data)
+    _require_enough(voted_weights, coverage, "out-of-bag rows")
+    return JackknifeIntervals(model, coverage, shares, misses, voted_weights)
+
+
+def _checked(model: Model, data: Data, valid: Validity, coverage: Number) -> tuple[Model, Array]:
     if isinstance(model.loss, ClassificationLoss) or model.loss.couples_rows or getattr(data.y, "ndim", None) != 1:
         raise TypeError(f"intervals need a model of one number a row, but this one was fitted under {model.loss}")
-    return model.replace(valid=model.valid & valid), data, settings.proper_fraction("coverage", coverage)
+    return model.replace(valid=model.valid & valid), settings.proper_fraction("coverage", coverage)
 
 
 def _require_enough(weights: Array, coverage: Array, what: str) -> None:
@@ -135,12 +146,12 @@ def _require_enough(weights: Array, coverage: Array, what: str) -> None:
 
 def _band(model: Model, X: Array, offset: Array | None, coverage: Array) -> tuple[Array, Array, Array]:
     """The model's own lower and upper ends, and the unit in which a miss is measured."""
-    if has_quantiles(model) and offset is None:
+    if has_quantiles(model, X) and offset is None:
         forest, params, X = unwrap(model, X, Replicate, _NEEDS_BAGGING)
         levels = jnp.stack([1 - coverage, 1 + coverage]) / 2
         low, high = forest.learner.learner.quantiles(params.members, params.member_weights, X, levels).T
         return low, high, jnp.ones_like(low)
-    return model.loss.band(predictions_of(model.learner, model.params, model.loss, X, offset))
+    return model.loss.band(predictions_of(model, X, offset))
 
 
 @bounded_jit
@@ -167,7 +178,7 @@ def _leave_each_out(model: Model, data: Data) -> tuple[Array, Array, Array]:
     votes = params.out_of_bag_weights(jnp.arange(len(data.X)))
     shares = divide(votes, votes.sum(0, keepdims=True))
     misses = jnp.abs(data.y - jnp.sum(shares * _member_means(model, data.X, data.offset), 0))
-    return shares, misses, votes.any(0)
+    return shares, misses, data.weights * votes.any(0)
 
 
 def _conformal_quantile(values: Array, weights: Array, coverage: Array) -> Array:

@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,6 +15,8 @@ from jax import Array
 from jax.stages import Traced
 from tqdm.auto import tqdm
 
+from jaxens.api.ladder import aligned_array
+from jaxens.api.padding import without_padding
 from jaxens.core.blocks import even_block, tuned_for_cpu
 from jaxens.core.data import Data
 from jaxens.core.learner import Learner, prepare
@@ -21,16 +24,19 @@ from jaxens.core.loss import Loss
 from jaxens.core.mesh import laid_out, layout_of
 from jaxens.core.programs import bounded_jit, flat_jit
 from jaxens.core.pytree import PyTree, count_bytes, is_traced
-from jaxens.core.trimming import trim
+from jaxens.core.trimming import Trimmable, trim
 
 _BUDGET_VARIABLE = "JAXENS_MAX_MODEL_GB"
 _MOST_THAT_TRIMMING_SAVES = 16
 
 
-def run_fit(key: Array, learner: Learner, data: Data, loss: Loss, *, is_complete: bool, progress: bool) -> PyTree:
-    """The fitted parameters. `is_complete` is as in `Data`."""
+def run_fit(
+    key: Array, learner: Learner, data: Data, loss: Loss, *, n_rows: int, is_complete: bool, progress: bool
+) -> PyTree:
+    """The fitted parameters. Any rows after `n_rows` are padding, and `is_complete` is as in `Data`."""
     if laid_out.value is not None:
         return _run_on_mesh(key, learner, data, loss)
+    unpadded = partial(without_padding, n_rows=n_rows) if len(data.X) > n_rows else lambda params: params
     arguments = prepare(learner, data, is_complete=is_complete), data, loss
     n_steps = learner.count_steps(data)
     size = _chunk_size(learner, n_steps, len(data.X))
@@ -39,9 +45,19 @@ def run_fit(key: Array, learner: Learner, data: Data, loss: Loss, *, is_complete
         state = _init(learner, key, *arguments)
         if not is_traced(state) and (chunk := _traced_chunk(learner, state, size, arguments)) is not None:
             state, pieces = _run_steps(chunk, learner, state, arguments, n_steps, size, progress)
-            params = learner.finish(state, pieces, data, loss)
-            return params if is_traced(params) else jax.device_put(trim(jax.device_get(params)))
-    return _run_whole(_fit, learner, key, *arguments)
+            params = unpadded(learner.finish(state, pieces, data, loss))
+            return params if is_traced(params) else _trimmed(params, already=pieces)
+    return unpadded(_run_whole(_fit, learner, key, *arguments))
+
+
+def _trimmed(params: PyTree, already: PyTree) -> PyTree:
+    """On the device, without unused room. Nodes whose arrays are `already` trimmed are not copied again."""
+    kept = set(map(id, jax.tree.leaves(already)))
+
+    def trimmed(node: Any) -> Any:
+        return node if kept.issuperset(map(id, jax.tree.leaves(node))) else trim(jax.tree.map(np.asarray, node))
+
+    return jax.device_put(jax.tree.map(trimmed, params, is_leaf=lambda node: isinstance(node, Trimmable)))
 
 
 def _run_on_mesh(key: Array, learner: Learner, data: Data, loss: Loss) -> PyTree:
@@ -83,7 +99,7 @@ def _run_steps(
         next_state, pieces = compiled(*jax.tree.leaves((learner, state, start + offsets)), *shared)
         if not learner.steps_are_independent:
             state = next_state
-        return trim(jax.device_get(pieces))
+        return trim(jax.tree.map(lambda leaf: leaf[: n_steps - start], jax.device_get(pieces)))
 
     # XLA grows a deep tree on one core, and calls from one thread run in turn.
     side_by_side = learner.steps_are_independent and tuned_for_cpu()
@@ -95,7 +111,7 @@ def _run_steps(
             bar.update(min(size, n_steps - bar.n))
             if learner.may_stop_early and learner.is_done(state):
                 break
-    return state, jax.tree.map(lambda *leaves: _concatenate(leaves)[:n_steps], *blocks)
+    return state, jax.tree.map(lambda *leaves: _concatenate(leaves), *blocks)
 
 
 def _chunk_size(learner: Learner, n_steps: int, n_rows: int) -> int:
@@ -111,11 +127,12 @@ def _n_cores() -> int:
 
 def _concatenate(blocks: tuple[np.ndarray, ...]) -> np.ndarray:
     """Join along the first axis, padding the others with zeros where trimming left them unequal."""
-    widest = np.max([block.shape for block in blocks], 0)
-    joined = np.zeros((len(blocks), *widest), blocks[0].dtype)
-    for place, block in zip(joined, blocks, strict=True):
-        place[tuple(map(slice, block.shape))] = block
-    return joined.reshape(len(blocks) * widest[0], *widest[1:])
+    widest = tuple(map(max, zip(*(block.shape[1:] for block in blocks), strict=True)))
+    joined, start = aligned_array((sum(map(len, blocks)), *widest), blocks[0].dtype, np.zeros), 0
+    for block in blocks:
+        joined[(slice(start, start + len(block)), *map(slice, block.shape[1:]))] = block
+        start += len(block)
+    return joined
 
 
 def check_budget(n_bytes: float) -> None:

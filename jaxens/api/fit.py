@@ -11,8 +11,11 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
+from jaxens.api.aliases import aliased_kinds, aliased_learner, is_built_in
 from jaxens.api.driver import run_fit
+from jaxens.api.ladder import with_zero_rows
 from jaxens.api.model import Model
+from jaxens.api.padding import may_pad
 from jaxens.api.placement import find_layout, run_on
 from jaxens.api.schema import Schema, continued_loss, count_rows, infer_schema, infer_table
 from jaxens.api.table import Table
@@ -26,7 +29,7 @@ from jaxens.core.learner import Learner, checked_learner, continuing, layers
 from jaxens.core.loss import Loss, search_start
 from jaxens.core.mesh import laid_out, spread_rows
 from jaxens.core.programs import bounded_jit, flat_jit
-from jaxens.core.pytree import PyTree, is_at_hand, is_traced
+from jaxens.core.pytree import PyTree, is_at_hand, is_staged, is_traced
 from jaxens.ensembles.target_encode import TargetEncode
 
 
@@ -102,11 +105,8 @@ def _fit(progress: bool, key: Array, learner: Learner, loss: Any, init: Model | 
         schema, loss = init._schema, continued_loss(loss, init.loss, rows.y, n_rows)
         fitting, learner = continuing(learner, init.learner, init.params)
     _check_frozen_models(learner, schema)
-    data, valid = schema.data(loss, *rows[:4])
-    held_out, held_out_valid = _validation_data(schema, loss, rows.validation, rows.offset is not None)
-    row_weights = columns.weights("weights", rows.weights, n_rows)[0]
-    groups = spread_rows(jax.device_put(columns.codes("groups", rows.groups, n_rows, row_weights > 0)))
-    data = data.replace(groups=groups, validation=held_out)
+    data, row_weights, valid = _training_data(schema, loss, rows, _may_pad(key, fitting, loss, rows, init))
+    fitting, data = _without_names(fitting, data, schema.table)
     loss = loss.scaled_to(data.y, data.weights)
     flat_jit(_check_loss, loss, data)
     if is_at_hand((learner, rows.weights)):
@@ -114,15 +114,42 @@ def _fit(progress: bool, key: Array, learner: Learner, loss: Any, init: Model | 
     fitting, learner, loss = _on_device((fitting, learner, loss))
     # Traced weights make `data.X` a tracer too. Knowing that it has no gaps still saves 8% of a small fit.
     is_complete = is_traced(data.X) and laid_out.value is None and not is_traced(X) and _has_no_gaps(X, schema)
-    params = run_fit(key, fitting, data, loss, is_complete=is_complete, progress=progress)
+    params = run_fit(key, fitting, data, loss, n_rows=n_rows, is_complete=is_complete, progress=progress)
     if not is_traced((params, data, loss)):
         if not loss.smooth and data.has_varied_targets() and not _has_slope(loss, data):
             warnings.warn(
                 f"every gradient of {loss} is 0 at the start, so there is nothing to learn from", stacklevel=4
             )
         learner.review(params, data, loss)
-    valid &= held_out_valid & is_coded
-    return Model(learner, loss, params, jnp.asarray(valid), schema)
+    valid &= is_coded
+    return Model(learner, loss, params, valid if isinstance(valid, Array) else jax.device_put(np.bool_(valid)), schema)
+
+
+def _may_pad(key: Array, learner: Learner, loss: Loss, rows: _Rows, init: Model | None) -> bool:
+    # An error about `X` of another rank would give the padded shape.
+    if np.ndim(rows.X) != 2 or is_traced((key, learner, loss, rows.groups)) or is_staged():
+        return False
+    has_validation, continues = rows.validation is not None, init is not None
+    return may_pad(key, learner, loss, len(rows.X), has_validation=has_validation, continues=continues)
+
+
+def _training_data(schema: Schema, loss: Loss, rows: _Rows, pad: bool) -> tuple[Data, Array, Validity]:
+    """The data, the weights of the user's own rows, and whether the traced values are valid."""
+    data, valid = schema.data(loss, *rows[:4], pad=pad)
+    held_out, held_out_valid = _validation_data(schema, loss, rows.validation, rows.offset is not None, pad)
+    n_rows, length = count_rows("X", rows.X), len(data.X) - data.n_padding
+    weights = columns.weights("weights", rows.weights, n_rows)[0]
+    if (groups := columns.codes("groups", rows.groups, n_rows, weights > 0)) is not None:
+        groups = spread_rows(jax.device_put(with_zero_rows(groups, length) if length > n_rows else groups))
+    return data.replace(groups=groups, validation=held_out), weights, valid & held_out_valid
+
+
+def _without_names(learner: Learner, data: Data, table: Table) -> tuple[Learner, Data]:
+    """A user's own learner still gets the columns' names."""
+    kinds = table.kinds
+    if is_built_in(learner):
+        learner, kinds = aliased_learner(learner, table.aliases), aliased_kinds(kinds, table.aliases, learner)
+    return learner, data.replace(kinds=kinds, validation=data.validation and data.validation.replace(kinds=kinds))
 
 
 def _has_no_gaps(X: ArrayLike, schema: Schema) -> bool:
@@ -188,7 +215,10 @@ def _has_slope(loss: Loss, data: Data) -> Array:
 
 def _on_device(settings: PyTree) -> PyTree:
     """Fix the precision of settings. The copy is because JAX remembers an array's from before `enable_x64`."""
-    return jax.tree.map(lambda leaf: leaf if isinstance(leaf, Array) else jax.device_put(np.array(leaf)), settings)
+    leaves, structure = jax.tree.flatten(settings)
+    on_host = {id(leaf): np.array(leaf) for leaf in leaves if not isinstance(leaf, Array)}
+    placed = jax.device_put(on_host)
+    return jax.tree.unflatten(structure, [placed.get(id(leaf), leaf) for leaf in leaves])
 
 
 def _check_loss(loss: Loss, data: Data) -> Array:
@@ -196,7 +226,9 @@ def _check_loss(loss: Loss, data: Data) -> Array:
     return loss.mean(jnp.zeros((len(data.X), *loss.score_shape)), data.y, data.weights)
 
 
-def _validation_data(schema: Schema, loss: Loss, validation: Any, has_offset: bool) -> tuple[Data | None, Validity]:
+def _validation_data(
+    schema: Schema, loss: Loss, validation: Any, has_offset: bool, pad: bool
+) -> tuple[Data | None, Validity]:
     if validation is None:
         return None, True
     if not isinstance(validation, tuple | list) or not 2 <= len(validation) <= 4:
@@ -206,4 +238,4 @@ def _validation_data(schema: Schema, loss: Loss, validation: Any, has_offset: bo
         raise ValueError(
             "give an offset for both the training and the validation rows: (X, y, weights or None, offset)"
         )
-    return schema.data(loss, X, y, weights, offset, "validation ")
+    return schema.data(loss, X, y, weights, offset, "validation ", pad=pad)

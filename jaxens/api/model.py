@@ -1,16 +1,22 @@
 """A fitted model."""
 
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxens.api.aliases import aliased_learner, is_built_in
+from jaxens.api.ladder import first_rows, with_copied_rows
+from jaxens.api.padding import is_built_in_loss, without_training_rows
 from jaxens.api.placement import map_rows, needs_mapping
-from jaxens.api.schema import Schema, checked_offset, feature_array
+from jaxens.api.schema import Schema, checked_offset, count_rows, feature_array
+from jaxens.api.shift import Shift
 from jaxens.core.columns import ArrayLike, Validity
+from jaxens.core.data import Data
 from jaxens.core.learner import Learner, predict_by_row, scores_by_row
 from jaxens.core.loss import Loss
 from jaxens.core.programs import bounded_jit
@@ -71,16 +77,16 @@ def predict(model: Model, X: ArrayLike, *, offset: ArrayLike | None = None) -> A
     Host input gives a NumPy array, and JAX input a JAX array. `offset` is added to the scores.
     """
     if needs_mapping(X):
-        return map_rows(_predict, checked_model(model), X, offset)
+        return map_rows(_predict, anonymous(checked_model(model)), X, offset)
     if isinstance(X, jax.Array) and offset is None:
         # No value needs a look from the host, and one dispatch in place of five is most of a small prediction's time.
-        return _predict_on_device(checked_model(model), X)
+        return _predict_on_device(anonymous(checked_model(model)), X)
     return _predict(model, X, offset)
 
 
 def _predict(model: Model, X: ArrayLike, offset: ArrayLike | None = None) -> Any:
-    features, offset, valid = inputs_for(model, X, offset)
-    return deliver(model, X, predictions_of(model.learner, model.params, model.loss, features, offset), valid)
+    rows = inputs_for(model, X, offset)
+    return deliver(model, X, rows.ask(predictions_of, predictor(model)), rows.valid)
 
 
 _predict_on_device = bounded_jit(_predict)
@@ -112,13 +118,51 @@ def host_array(model: Model, X: ArrayLike) -> np.ndarray:
     return array
 
 
-def inputs_for(model: Model, X: ArrayLike, offset: ArrayLike | None = None) -> tuple[Any, Any, Validity]:
-    features = checked_model(model)._schema.features("X", X)
-    return features, *checked_offset("offset", offset, len(features), model.loss, np.ones(len(features), bool))
+class Inputs(NamedTuple):
+    """Rows to ask about. Those after the first `n_rows` are padding."""
+
+    features: Any
+    offset: Any
+    valid: Validity
+    n_rows: int
+
+    def ask(self, question: Callable[..., PyTree], subject: PyTree, *, axis: int = 0) -> Any:
+        """`question(subject, features, offset)`, whose answers have the rows on this `axis`, without the padding."""
+        return first_rows(question(subject, self.features, self.offset), self.n_rows, axis)
+
+
+def inputs_for(model: Model, X: ArrayLike, offset: ArrayLike | None = None) -> Inputs:
+    schema = checked_model(model)._schema
+    features, n = schema.features("X", X, pad=not is_traced((model.params, offset)))
+    offset, valid = checked_offset("offset", offset, n, model.loss, np.ones(n, bool))
+    if offset is not None and len(features) > n:
+        offset = with_copied_rows(offset, len(features))
+    return Inputs(features, offset, valid, n)
+
+
+def data_for(model: Model, X: ArrayLike, y: PyTree, weights: Any, offset: Any) -> tuple[Data, Validity, int]:
+    """Checked rows, whether their traced values are valid, and how many come before any padding."""
+    pad = is_built_in_loss(checked_model(model).loss) and not is_traced(model.params)
+    X = model._schema.table.as_array("X", X)
+    return *model._schema.data(model.loss, X, y, weights, offset, pad=pad), count_rows("X", X)
+
+
+def predictor(model: Model) -> Model:
+    """What a compiled program needs to predict from features. Names and the number of training rows would recompile."""
+    learner, params = model.learner, model.params
+    if is_built_in(learner):
+        learner, params = aliased_learner(learner, model._schema.table.aliases), without_training_rows(learner, params)
+    return Model(learner, model.loss, params, None, None)  # type: ignore[arg-type]
+
+
+def anonymous(model: Model) -> Model:
+    """`predictor`, for a program that also reads an array and delivers the answer."""
+    return predictor(model).replace(valid=model.valid, _schema=model._schema.anonymous)
 
 
 def no_rows(model: Model) -> Array:
-    return jnp.zeros((0, *model._schema.feature_shift.high.shape))
+    rows: Array = jax.device_put(np.zeros((0, *model._schema.feature_shift.high.shape)))
+    return rows
 
 
 def checked_model(model: Any) -> Model:
@@ -149,29 +193,38 @@ def deliver(model: Model, X: ArrayLike, values: Array, valid: Validity = True, *
     """Values as users get them: NaN unless valid, at the target's origin, and on the host if `X` was."""
     origin = model._schema.target_shift if shift else None
     if isinstance(X, jax.Array) or is_traced((values, model.valid, valid, origin)):
-        if origin is not None:
-            values = model.loss.translate(model.loss.translate(values, origin.low), origin.high)
-        # A product, so that gradients are NaN too.
-        return values * jnp.where(model.valid & valid, 1, jnp.nan)
+        return _deliver_on_device(model.loss, values, origin, model.valid, valid)
     on_host = np.asarray(values) * (1 if model.valid and valid else np.nan)
     return model.loss.translate(on_host, origin.origin) if origin is not None and origin.origin.any() else on_host
 
 
 @bounded_jit
-def scores_of(learner: Learner, params: PyTree, loss: Loss, X: Array, offset: Array | None) -> Array:
+def _deliver_on_device(loss: Loss, values: Array, origin: Shift | None, model_valid: Array, valid: Validity) -> Array:
+    if origin is not None:
+        values = loss.translate(loss.translate(values, origin.low), origin.high)
+    # A product, so that gradients are NaN too.
+    return values * jnp.where(model_valid & valid, 1, jnp.nan)
+
+
+@bounded_jit
+def scores_of(model: Model, X: Array, offset: Array | None) -> Array:
     if len(X) == 0:
-        return jnp.zeros((0, *loss.score_shape))
-    scores = scores_by_row(learner, params, X, loss)
+        return jnp.zeros((0, *model.loss.score_shape))
+    scores = scores_by_row(model.learner, model.params, X, model.loss)
     return scores if offset is None else scores + offset
 
 
 @bounded_jit
-def predictions_of(learner: Learner, params: PyTree, loss: Loss, X: Array, offset: Array | None) -> Array:
+def predictions_of(model: Model, X: Array, offset: Array | None) -> Array:
     if offset is None and len(X) > 0:
-        return predict_by_row(learner, params, X)
-    return loss.inverse_link(scores_of(learner, params, loss, X, offset))
+        return predict_by_row(model.learner, model.params, X)
+    return model.loss.inverse_link(scores_of(model, X, offset))
 
 
 @bounded_jit
-def members_of(learner: Any, params: PyTree, X: Array) -> Array:
-    return learner.predict_members(params, X)
+def members_of(model: Model, X: Array, offset: None = None) -> Array:
+    learner, params, X = model.learner.unwrap(model.params, X)
+    if not hasattr(learner, "predict_members"):
+        raise TypeError(f"predict_members needs an ensemble, but the model is of {model.learner}")
+    predictions: Array = learner.predict_members(params, X)
+    return predictions

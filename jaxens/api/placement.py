@@ -14,7 +14,7 @@ from jaxens.core.arrays import take_rows
 from jaxens.core.blocks import tuned_for_cpu
 from jaxens.core.mesh import Layout, by_row, laid_out
 from jaxens.core.programs import bounded_jit
-from jaxens.core.pytree import PyTree, is_traced
+from jaxens.core.pytree import PyTree, is_staged, is_traced
 
 MEMBERS_AXIS = "members"
 
@@ -44,7 +44,7 @@ def run_on(layout: Layout | None, fn: Callable[..., PyTree], *arguments: PyTree,
         with laid_out(layout):
             return fn(*jax.tree.unflatten(structure, [replaced.get(index, leaf) for index, leaf in enumerate(leaves)]))
 
-    if _is_staged() or is_traced(explicit):
+    if is_staged() or is_traced(explicit):
         meshes = [jax.typeof(leaf).sharding.mesh for leaf in explicit.values()] + [jax.sharding.get_abstract_mesh()]
         if not meshes[0].explicit_axes:
             return run({})
@@ -83,11 +83,6 @@ def _ask_shards(ask: Callable[..., PyTree], subject: PyTree, rows: PyTree) -> Py
 
 def _has_symbolic_rows(X: Any) -> bool:
     return isinstance(X, jax.core.Tracer) and X.ndim > 0 and jax.export.is_symbolic_dim(X.shape[0])
-
-
-def _is_staged() -> bool:
-    """Whether this runs inside `jit`, where even a constant is a tracer."""
-    return is_traced(jnp.zeros(()))
 
 
 def _sharding_of(value: Any) -> NamedSharding | None:

@@ -8,8 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxens.api.aliases import aliased_kinds
 from jaxens.api.frames import is_frame
 from jaxens.api.labels import Classes, find_classes
+from jaxens.api.ladder import aligned_array, fill_unused_rows, padded_length, with_copied_rows, with_zero_rows
 from jaxens.api.shift import Shift, feature_shift, target_shift
 from jaxens.api.table import Table, table_of_array, table_of_frame
 from jaxens.core import columns
@@ -18,7 +20,7 @@ from jaxens.core.columns import ArrayLike, Validity
 from jaxens.core.data import Data
 from jaxens.core.learner import Learner, layers
 from jaxens.core.loss import ClassificationLoss, Loss
-from jaxens.core.mesh import fetch_rows, spread_rows
+from jaxens.core.mesh import fetch_rows, laid_out, spread_rows
 from jaxens.core.programs import bounded_jit
 from jaxens.core.pytree import PyTree, Struct, is_at_hand, is_traced, static, structure_of
 from jaxens.losses import custom, squared_error
@@ -37,9 +39,20 @@ class Schema(Struct):
         if shapes[0] != shapes[1] or len(self.table.levels) not in shapes[0]:
             raise ValueError("the model's columns differ in number from their origins")
 
-    def features(self, name: str, X: ArrayLike, counted: Any = None) -> Any:
-        """`X` as learners see it: in the working precision and the training order, with codes for categories."""
-        array, shape = feature_array(name, self.table.as_array(name, X), counted), self.feature_shift.high.shape
+    @property
+    def anonymous(self) -> "Schema":
+        """For a compiled program that reads arrays: without the names of columns, levels and classes."""
+        return Schema(self.feature_shift, self.target_shift, None, self.table.anonymous)
+
+    def features(self, name: str, X: ArrayLike, counted: Any = None, *, pad: bool = False) -> tuple[Any, int]:
+        """`X` as learners see it, and its number of rows.
+
+        It is in the working precision and the training order, with codes for categories. On the host, rows that are not
+        `counted` become copies of another row, as do any that `pad` adds.
+        """
+        array = self.table.as_array(name, X)
+        count_rows(name, array)
+        array, shape = _as_numbers(name, array), self.feature_shift.high.shape
         if array.shape[1:] != shape:
             raise ValueError(
                 f"{name} has shape {array.shape}, but the model was fitted to rows of shape {shape}. "
@@ -47,28 +60,61 @@ class Schema(Struct):
                 if len(shape) != array.ndim - 1
                 else f"{name} has {array.shape[1]} columns, but the model was fitted to {shape[0]}"
             )
-        features = self.feature_shift.subtract_from(array)
-        if not isinstance(features, np.ndarray):
-            return self.table.with_codes(name, array, features)
-        features = features.copy() if self.table.categorical else features
-        self.table.write_codes(array, features)
+        n = array.shape[0]
+        if isinstance(array, np.ndarray) and not is_traced(self.feature_shift):
+            return self._host_features(name, array, counted, padded_length(n) if pad else n), n
+        _check_range(name, array, counted)
+        if is_traced((array, self.feature_shift)) or not (self.table.categorical or self.feature_shift.origin.any()):
+            return self._device_features(name, array), n
+        return _compiled_features(self.anonymous, name, array), n
+
+    def _device_features(self, name: str, array: Any) -> Array:
+        features: Array = self.table.with_codes(name, array, self.feature_shift.subtract_from(array))
         return features
 
+    def _host_features(self, name: str, array: np.ndarray, counted: Any, length: int) -> np.ndarray:
+        """The only copy that is made of the rows."""
+        features = aligned_array((length, *array.shape[1:]), jnp.result_type(float))
+        own, overflows = features[: len(array)], []
+        with np.errstate(over="call", call=lambda kind, _: overflows.append(kind)):
+            self.feature_shift.write_difference(array, own)
+        if overflows or self.feature_shift.origin.any():
+            _check_range(name, array, counted)
+        self.table.write_codes(array, own)
+        return fill_unused_rows(features, len(array), counted if isinstance(counted, np.ndarray) else None)
+
     def data(
-        self, loss: Loss, X: ArrayLike, y: PyTree, weights: ArrayLike | None, offset: ArrayLike | None, prefix: str = ""
+        self,
+        loss: Loss,
+        X: ArrayLike,
+        y: PyTree,
+        weights: ArrayLike | None,
+        offset: ArrayLike | None,
+        prefix: str = "",
+        *,
+        pad: bool = False,
     ) -> tuple[Data, Validity]:
-        """Checked data, and whether its traced values are valid. Rows of weight 0 become copies of another row."""
+        """Checked data, and whether its traced values are valid. Rows of weight 0 become copies of another row.
+
+        With `pad`, data that is all on the host gets more such rows. The columns' `kinds` have no names.
+        """
         X = self.table.as_array(prefix + "X", X)
         n = count_rows(prefix + "X", X, least=1)
         checked_weights, valid = columns.weights(prefix + "weights", weights, n)
         counted = checked_weights > 0
-        X = self.features(prefix + "X", X, counted)
+        is_known = laid_out.value is None and is_at_hand((y, checked_weights, offset, self.target_shift))
+        X = self.features(prefix + "X", X, counted, pad=pad and is_known)[0]
         y, y_valid = self._targets(prefix + "y", loss, target_arrays(prefix + "y", y, n), counted)
         offset, offset_valid = checked_offset(prefix + "offset", offset, n, loss, counted)
-        X, y, offset, checked_weights = spread_rows((X, y, offset, checked_weights))
-        if is_traced(counted) or not counted.all() or len(X) > n:
-            X, y, offset, checked_weights = _hide_uncounted((X, y, offset), checked_weights)
-        data = Data(X, y, checked_weights, offset=offset, kinds=self.table.kinds, n_padding=len(X) - n)
+        if is_known and isinstance(X, np.ndarray):
+            y, offset = jax.tree.map(lambda leaf: with_copied_rows(leaf, len(X), counted), (y, offset))
+            checked_weights, n_padding = with_zero_rows(checked_weights, len(X)), 0
+        else:
+            X, y, offset, checked_weights = spread_rows((X, y, offset, checked_weights))
+            if (n_padding := len(X) - n) or is_traced(counted) or not counted.all():
+                X, y, offset, checked_weights = _hide_uncounted((X, y, offset), checked_weights)
+        kinds = aliased_kinds(self.table.kinds, {})
+        data = Data(X, y, checked_weights, offset=offset, kinds=kinds, n_padding=n_padding)
         data = jax.tree.map(lambda leaf: leaf if isinstance(leaf, Array) else jax.device_put(leaf), data)
         return data, valid & y_valid & offset_valid
 
@@ -86,6 +132,9 @@ class Schema(Struct):
         if self.target_shift is not None:
             y = self.target_shift.subtract_from(y)
         return jax.tree.map(lambda leaf: _device_targets(name, leaf, loss), y), valid
+
+
+_compiled_features = bounded_jit(Schema._device_features, static_argnames="name")
 
 
 def infer_table(learner: Learner, X: ArrayLike, weights: ArrayLike | None) -> tuple[Table, Any, Validity]:
@@ -150,15 +199,20 @@ def count_rows(name: str, X: ArrayLike, *, least: int = 0) -> int:
 
 def feature_array(name: str, X: ArrayLike, counted: Any) -> Any:
     count_rows(name, X)
-    array, dtype = _as_numbers(name, X), jnp.result_type(float)
-    if isinstance(array, np.ndarray) and array.dtype.kind == "f" and not np.can_cast(array.dtype, dtype):
-        largest = jnp.finfo(dtype).max
-        fits = ~(((array > largest) | (array < -largest)) & np.isfinite(array)).reshape(len(array), array[:1].size).any(
-            1
-        )
+    array = _as_numbers(name, X)
+    _check_range(name, array, counted)
+    return array
+
+
+def _check_range(name: str, array: Any, counted: Any) -> None:
+    dtype = jnp.result_type(float)
+    if not isinstance(array, np.ndarray) or array.dtype.kind != "f" or np.can_cast(array.dtype, dtype):
+        return
+    largest = jnp.finfo(dtype).max
+    if np.fmax.reduce(array, None, initial=0) > largest or np.fmin.reduce(array, None, initial=0) < -largest:
+        fits = ~(((array > largest) | (array < -largest)) & np.isfinite(array)).reshape(len(array), -1).any(1)
         rule = f"within the range of {dtype} (rescale it, or set jax_enable_x64)"
         columns.require(name, rule, fits if counted is None or is_traced(counted) else fits | ~counted, array)
-    return array
 
 
 def _as_numbers(name: str, X: ArrayLike) -> Any:

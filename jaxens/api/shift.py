@@ -44,6 +44,13 @@ class Shift(Struct):
                 return (values - self.origin if self.origin.any() else values).astype(dtype, copy=False)
         return (high - self.high[None]) + (low - self.low[None])
 
+    def write_difference(self, values: np.ndarray, out: np.ndarray) -> None:
+        """`subtract_from` on the host, with no array in between."""
+        if (origin := self.origin).any():
+            np.subtract(values, origin, out=out, casting="unsafe")
+        else:
+            np.copyto(out, values, casting="unsafe")
+
 
 def feature_shift(X: np.ndarray, counted: np.ndarray, allowed: bool, table: Table) -> Shift:
     """Shift the columns in which rounding merges values, such as timestamps, unless that would merge others."""

@@ -11,6 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxens.api.aliases import aliases_of
 from jaxens.api.frames import FrameColumn, is_frame, look_up, places_of, read_frame
 from jaxens.core import columns
 from jaxens.core.columns import ArrayLike, Validity
@@ -50,7 +51,18 @@ class Table(Struct):
     def categorical(self) -> list[int]:
         return [position for position, levels in enumerate(self.levels) if levels is not None]
 
-    @property
+    @cached_property
+    def aliases(self) -> dict[Any, Any]:
+        return aliases_of(self.names)
+
+    @cached_property
+    def anonymous(self) -> "Table":
+        """A table that reads arrays as this one does, without its names, texts or dates."""
+        levels = tuple(tuple(range(len(each))) if each and _is_text(each) else each for each in self.levels)
+        names = tuple(self.aliases.values()) if self.names and self.categorical else None
+        return Table(names, levels, (None,) * len(levels))
+
+    @cached_property
     def kinds(self) -> Kinds | None:
         if self.names is None and not self.categorical:
             return None

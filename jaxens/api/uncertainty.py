@@ -7,15 +7,16 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxens.api.model import Model, deliver, inputs_for, no_rows, unwrap
+from jaxens.api.model import Model, anonymous, checked_model, deliver, inputs_for, predictor, unwrap
 from jaxens.api.placement import map_rows, needs_mapping
+from jaxens.api.shift import Shift
 from jaxens.core import settings
 from jaxens.core.blocks import map_row_blocks
 from jaxens.core.columns import ArrayLike
 from jaxens.core.programs import bounded_jit
 from jaxens.core.settings import Number
 from jaxens.core.sums import weighted_mean
-from jaxens.ensembles.replicate import FittedMembers, Replicate
+from jaxens.ensembles.replicate import Replicate
 from jaxens.learners.leaf_targets import LeafTargets
 
 
@@ -40,20 +41,23 @@ def uncertainty(model: Model, X: ArrayLike, *, offset: ArrayLike | None = None) 
         >>> [round(abs(float(part[0])), 1) for part in je.uncertainty(model, X[:1])]
         [0.0, 4.0, 0.0]
     """
-    return map_rows(_uncertainty, model, X, offset) if needs_mapping(X) else _uncertainty(model, X, offset)
+    if needs_mapping(X):
+        return map_rows(_uncertainty, anonymous(checked_model(model)), X, offset)
+    return _uncertainty(model, X, offset)
 
 
 def _uncertainty(model: Model, X: ArrayLike, offset: ArrayLike | None) -> Uncertainty:
-    features, offset, valid = inputs_for(model, X, offset)
-    need = "uncertainty needs members that differ by chance, as in bagging, a forest or deep_ensemble"
-    centre, *parts = _decompose(*unwrap(model, features, Replicate, need), offset)
-    mean = deliver(model, X, centre, valid)
-    spreads = (deliver(model, X, part, valid, shift=False) for part in parts)
+    rows = inputs_for(model, X, offset)
+    centre, *parts = rows.ask(_decompose, predictor(model))
+    mean = deliver(model, X, centre, rows.valid)
+    spreads = (deliver(model, X, part, rows.valid, shift=False) for part in parts)
     return Uncertainty(mean[:, 0] if model.loss.predicts_spread else mean, *spreads)
 
 
 @bounded_jit
-def _decompose(learner: Replicate, params: FittedMembers, X: Array, offset: Array | None) -> tuple[Array, ...]:
+def _decompose(model: Model, X: Array, offset: Array | None) -> tuple[Array, ...]:
+    need = "uncertainty needs members that differ by chance, as in bagging, a forest or deep_ensemble"
+    learner, params, X = unwrap(model, X, Replicate, need)
     loss, weights = params.loss, params.member_weights
 
     def of_block(rows: tuple[Array, Array | None]) -> tuple[Array, ...]:
@@ -69,19 +73,25 @@ def predict_quantiles(model: Model, X: ArrayLike, levels: Number | Sequence[floa
     return map_rows(_quantiles, (model, checked), X) if needs_mapping(X) else _quantiles((model, checked), X)
 
 
-def has_quantiles(model: Model) -> bool:
-    learner = model.learner.unwrap(model.params, no_rows(model))[0]
+def has_quantiles(model: Model, X: Array) -> bool:
+    learner = model.learner.unwrap(model.params, X)[0]
     return isinstance(learner, Replicate) and isinstance(getattr(learner.learner, "learner", None), LeafTargets)
 
 
 def _quantiles(question: tuple[Model, Array], X: ArrayLike) -> Any:
+    model, levels = question
+    found = inputs_for(model, X).ask(_leaf_quantiles, (predictor(model), levels))
+    return at_target_origin(model, deliver(model, X, found, shift=False))
+
+
+@bounded_jit
+def _leaf_quantiles(question: tuple[Model, Array], X: Array, offset: None) -> Array:
     (model, levels), need = question, "predict_quantiles needs a quantile_forest"
-    forest, params, features = unwrap(model, inputs_for(model, X)[0], Replicate, need)
-    if not has_quantiles(model):
+    if not has_quantiles(model, X):
         raise TypeError(f"{need}, but the model is of {model.learner}")
-    found = forest.learner.learner.quantiles(params.members, params.member_weights, features, levels.reshape(-1))
-    found = deliver(model, X, found.reshape(len(features), *np.shape(levels)), shift=False)
-    return at_target_origin(model, found)
+    forest, params, X = unwrap(model, X, Replicate, need)
+    found: Array = forest.learner.learner.quantiles(params.members, params.member_weights, X, levels.reshape(-1))
+    return found.reshape(len(X), *levels.shape)
 
 
 def at_target_origin(model: Model, values: Any) -> Any:
@@ -91,4 +101,9 @@ def at_target_origin(model: Model, values: Any) -> Any:
         return values
     if isinstance(values, np.ndarray):
         return values + shift.origin if shift.origin.any() else values
+    return _shifted(values, shift)
+
+
+@bounded_jit
+def _shifted(values: Array, shift: Shift) -> Array:
     return values + shift.low + shift.high

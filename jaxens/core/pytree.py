@@ -75,6 +75,11 @@ def is_traced(tree: PyTree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def is_staged() -> bool:
+    """Whether this runs inside `jit`, where even a constant is a tracer."""
+    return isinstance(jax.device_put(np.False_), jax.core.Tracer)
+
+
 def is_at_hand(tree: PyTree) -> bool:
     """Whether this process can read every value: none is traced, or held by another process."""
     return not is_traced(tree) and all(getattr(leaf, "is_fully_addressable", True) for leaf in jax.tree.leaves(tree))

@@ -71,6 +71,12 @@ class Folded(Committee, SteppedLearner):
         scheme = self._scheme(data, None)
         return 1 if scheme is None else scheme.count_folds() + self.refit
 
+    def ignores_padding(self, n_rows: int) -> bool:
+        """Whether more rows, of weight 0, would change neither the folds nor an error about too few rows."""
+        scheme = self.scheme or Kfold(self.folds or _DEFAULT_FOLDS)
+        is_built_in = type(scheme).__module__ == Kfold.__module__
+        return is_built_in and not isinstance(scheme, FoldIds) and n_rows >= scheme.least_units
+
     def _scheme(self, data: Data, loss: Loss | None) -> FoldScheme | None:
         if self.scheme is not None or (self.folds is None and data.validation is not None):
             return self.scheme

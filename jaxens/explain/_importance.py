@@ -9,11 +9,10 @@ import numpy as np
 from jax import Array
 
 from jaxens.api.ask import Metric, evaluate, oob_evaluate
-from jaxens.api.model import Model, checked_model, deliver, host_array
+from jaxens.api.model import Model, checked_model, deliver, host_array, predictor
 from jaxens.core import columns, settings
 from jaxens.core.arrays import divide
 from jaxens.core.columns import ArrayLike
-from jaxens.core.learner import Learner
 from jaxens.core.programs import bounded_jit
 from jaxens.core.pytree import PyTree, Struct, static
 from jaxens.explain._trees import Shares, TreeSum
@@ -42,13 +41,14 @@ def gain_importance(model: Model) -> Importance:
     curvature. It is measured on the training rows, so it flatters columns of many values.
     """
     schema = checked_model(model)._schema
-    shares = _gains(model.learner, model.params, jnp.zeros((1, *schema.feature_shift.high.shape)))
+    shares = _gains(predictor(model), np.zeros((1, *schema.feature_shift.high.shape)))
     return Importance(deliver(model, None, shares, shift=False), None, schema.table.labels)
 
 
 @bounded_jit
-def _gains(learner: Learner, params: PyTree, X: Array) -> Array:
-    gains = TreeSum(_gains_of_tree, False, "gain_importance").over(learner, params, X).of_columns.sum((0, 2))
+def _gains(model: Model, X: ArrayLike) -> Array:
+    shares = TreeSum(_gains_of_tree, False, "gain_importance").over(model.learner, model.params, X)
+    gains = shares.of_columns.sum((0, 2))
     return divide(gains, gains.sum())
 
 

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxens.api.model import Model, checked_model, deliver, members_of, predictions_of
+from jaxens.api.model import Model, checked_model, data_for, deliver, members_of, predictions_of, predictor
 from jaxens.core import settings
 from jaxens.core.arrays import matmul, per_row
 from jaxens.core.columns import ArrayLike
 from jaxens.core.data import Data
-from jaxens.core.loss import ClassificationLoss
+from jaxens.core.loss import ClassificationLoss, Loss
+from jaxens.core.programs import bounded_jit
 from jaxens.core.pytree import PyTree
 from jaxens.core.sums import weighted_mean
 from jaxens.ensembles.boosting import Boosting
@@ -49,7 +50,12 @@ def error_correlation(
     An error is whether the class is wrong, the residual if predictions are shaped like `y`, and otherwise the loss. A
     member whose error never varies has NaN.
     """
-    data, valid = checked_model(model)._schema.data(model.loss, X, y, weights, offset)
+    data, valid, _ = data_for(model, X, y, weights, offset)
+    return deliver(model, X, _error_correlation(predictor(model), data), valid, shift=False)
+
+
+@bounded_jit
+def _error_correlation(model: Model, data: Data) -> Array:
     if (members := _members(model, data)) is None:
         raise TypeError(f"error_correlation needs members that each predict y, but the model is of {model.learner}")
     loss, predictions = model.loss, members[0]
@@ -64,7 +70,7 @@ def error_correlation(
     centred = (errors - weighted_mean(errors, data.weights)[None]) * per_row(jnp.sqrt(data.weights), errors)
     columns = centred.reshape(-1, len(predictions))
     columns /= jnp.linalg.norm(columns, axis=0, keepdims=True)
-    return deliver(model, X, matmul(columns.T, columns), valid, shift=False)
+    return matmul(columns.T, columns)
 
 
 class Decomposition(NamedTuple):
@@ -103,36 +109,45 @@ def bias_variance_diversity(
         raise ValueError("models must all be fits of one learner")
     if len({jax.tree.structure((each.loss, each._schema.classes)) for each in models}) > 1:
         raise ValueError("models must all have one loss and one set of classes")
-    loss, (data, valid) = first.loss, first._schema.data(first.loss, X, y, weights, offset)
+    data, valid, _ = data_for(first, X, y, weights, offset)
+    fits = []
+    for model in models:
+        own = data_for(model, X, y, weights, offset)[0]
+        fits.append(_predictions(predictor(model), own, None if model._schema.target_shift is None else data.y))
+        valid &= model.valid
+    return Decomposition(*(deliver(first, X, term, valid, shift=False) for term in _decompose(first.loss, fits, data)))
 
+
+@bounded_jit
+def _predictions(model: Model, data: Data, first_y: Array | None) -> tuple[Array, Array, Array]:
+    """The ensemble's predictions, its members' and their shares."""
+    whole = predictions_of(model, data.X, data.offset)
+    members, shares = _members(model, data) or (whole[None], jnp.ones(1))
+    if first_y is not None:
+        # Each model may have an origin of its own for y.
+        moved = (first_y - data.y)[data.weights.argmax()]
+        whole, members = model.loss.translate(whole, moved), model.loss.translate(members, moved)
+    return whole, members, shares / shares.sum()
+
+
+@bounded_jit
+def _decompose(loss: Loss, fits: list[tuple[Array, Array, Array]], data: Data) -> tuple[Array, ...]:
     def mean_loss(predictions: Array) -> Array:
         return weighted_mean(loss.of_predictions(predictions, data.y, None), data.weights)
 
-    fits = []
-    for model in models:
-        own = model._schema.data(model.loss, X, y, weights, offset)[0]
-        whole = predictions_of(model.learner, model.params, model.loss, own.X, own.offset)
-        members, shares = _members(model, own) or (whole[None], jnp.ones(1))
-        if model._schema.target_shift is not None:
-            # Each model may have an origin of its own for y.
-            moved = (data.y - own.y)[data.weights.argmax()]
-            whole, members = loss.translate(whole, moved), loss.translate(members, moved)
-        valid &= model.valid
-        fits.append((whole, members, shares / shares.sum()))
     wholes, members, shares = map(jnp.stack, zip(*fits, strict=True))
     centroids = jax.vmap(loss.pool, 1)(members, jnp.where(shares.any(0, keepdims=True), shares, 1))
     ensemble = jax.vmap(mean_loss)(wholes).mean()
     bias = weighted_mean(jax.vmap(mean_loss)(centroids), shares.mean(0))
     single = jax.vmap(weighted_mean)(jax.vmap(jax.vmap(mean_loss))(members), shares).mean()
-    terms = ensemble, bias, single - bias, single - ensemble
-    return Decomposition(*(deliver(first, X, term, valid, shift=False) for term in terms))
+    return ensemble, bias, single - bias, single - ensemble
 
 
 def _members(model: Model, data: Data) -> tuple[Array, Array] | None:
     """The predictions and weights of members that each predict the target, if there are any."""
-    learner, params, X = model.learner.unwrap(model.params, data.X)
+    learner, params, _ = model.learner.unwrap(model.params, data.X)
     if not hasattr(learner, "predict_members") or isinstance(learner, Boosting):
         return None
-    predictions = jax.vmap(model.loss.with_offset, (0, None))(members_of(learner, params, X), data.offset)
+    predictions = jax.vmap(model.loss.with_offset, (0, None))(members_of(model, data.X), data.offset)
     weights = getattr(params, "member_weights", None)
     return predictions, jnp.ones(len(predictions)) if weights is None else weights

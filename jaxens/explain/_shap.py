@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxens.api.model import Model, deliver, inputs_for
+from jaxens.api.ladder import first_rows
+from jaxens.api.model import Model, deliver, inputs_for, predictor
 from jaxens.core.arrays import divide
 from jaxens.core.blocks import map_row_blocks
 from jaxens.core.columns import ArrayLike
-from jaxens.core.learner import Learner
 from jaxens.core.programs import bounded_jit
 from jaxens.core.pytree import PyTree, Struct, static
 from jaxens.explain._trees import Shares, TreeSum
@@ -58,15 +58,17 @@ def shap_values(model: Model, X: ArrayLike) -> Shap:
         >>> shap.base_value.tolist(), shap.values.round(5).tolist()
         (3.0, [[2.0, 1.0]])
     """
-    features, table, shape = inputs_for(model, X)[0], model._schema.table, model.loss.score_shape
-    values, base = _shap(model.learner, model.params, features)
-    values, base = deliver(model, X, values.reshape(*features.shape, *shape), shift=False), base.reshape(shape)
+    rows, table = inputs_for(model, X), model._schema.table
+    values, base = _shap(predictor(model), rows.features)
+    values, features = first_rows((values, rows.features), rows.n_rows)
+    values = deliver(model, X, values, shift=False)
     return Shap(values, deliver(model, X, base), features, table.labels, tuple(table.categorical))
 
 
 @bounded_jit
-def _shap(learner: Learner, params: PyTree, X: Array) -> Shares:
-    return TreeSum(_of_tree, True, "shap_values").over(learner, *lax.stop_gradient((params, X)))
+def _shap(model: Model, X: Array) -> tuple[Array, Array]:
+    values, base = TreeSum(_of_tree, True, "shap_values").over(model.learner, *lax.stop_gradient((model.params, X)))
+    return values.reshape(*X.shape, *model.loss.score_shape), base.reshape(model.loss.score_shape)
 
 
 def _of_tree(learner: Tree, tree: FittedTree, X: Array) -> Shares:

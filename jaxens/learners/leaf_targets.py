@@ -54,7 +54,8 @@ class LeafTargets(Learner):
         tree, leaf = self.learner.grow(self.learner.problem(key, prepared, data, loss), data)
         shares = jnp.ceil(divide(data.weights, take(tree.leaf_weights, leaf)) * 2**30).astype(jnp.uint32)
         leaf = jnp.where(data.weights > 0, leaf, jnp.iinfo(jnp.int32).max)
-        leaves, targets, shares = lax.sort((leaf, lax.stop_gradient(data.y).astype(float), shares), num_keys=2)
+        targets = jnp.where(data.weights > 0, lax.stop_gradient(data.y).astype(float), 0)
+        leaves, targets, shares = lax.sort((leaf, targets, shares), num_keys=2)
         return FittedLeafTargets(tree, leaves, targets, jnp.cumsum(jnp.pad(shares, (1, 0)), dtype=jnp.uint32))
 
     def predict(self, params: FittedLeafTargets, X: Array) -> Array:

@@ -1,0 +1,60 @@
+"""Keeping column names out of compiled programs, so that tables that differ only in their names share them."""
+
+from typing import Any
+
+from jaxens.core.kinds import Kinds
+from jaxens.core.learner import Learner, layers
+
+_SETTINGS_WITH_COLUMNS = ("categorical", "monotone", "interactions")
+
+
+class _Alias(str):
+    """Stands for a name: it equals any alias of the same position, but prints as the name in a message."""
+
+    name: str
+
+    def __repr__(self) -> str:
+        return repr(self.name)
+
+
+def aliases_of(names: tuple[Any, ...] | None) -> dict[Any, Any]:
+    """For each name, in order. A number stays as it is, since a setting may mean it as a position."""
+    aliases = {}
+    for position, name in enumerate(names or ()):
+        aliases[name] = name
+        if isinstance(name, str):
+            aliases[name] = _Alias(f"\0{position}")
+            aliases[name].name = name
+    return aliases
+
+
+def is_built_in(learner: Learner) -> bool:
+    """Whether no part of it is a user's subclass, which may read anything that it is given."""
+    return all(type(layer).__module__.startswith("jaxens.") for layer in layers(learner))
+
+
+def aliased_learner(learner: Learner, aliases: dict[Any, Any]) -> Learner:
+    def aliased(value: Any, has_columns: bool) -> Any:
+        if isinstance(value, Learner):
+            return aliased_learner(value, aliases)
+        if type(value) is tuple:
+            return tuple(aliased(each, has_columns) for each in value)
+        return aliases.get(value, value) if has_columns and isinstance(value, str) else value
+
+    if not aliases or not _names_columns(learner):
+        return learner
+    fields = {name: value for name, value in vars(learner).items() if not name.startswith("_")}
+    return learner.replace(**{name: aliased(value, name in _SETTINGS_WITH_COLUMNS) for name, value in fields.items()})
+
+
+def aliased_kinds(kinds: Kinds | None, aliases: dict[Any, Any], learner: Learner | None = None) -> Kinds | None:
+    """Without names at all, unless the `learner` has to look some up."""
+    if kinds is None or kinds.names is None:
+        return kinds
+    if learner is not None and _names_columns(learner):
+        return kinds.replace(names=tuple(aliases.values()))
+    return kinds.replace(names=None) if kinds.n_categorical else None
+
+
+def _names_columns(learner: Learner) -> bool:
+    return any(vars(layer).get(name) for layer in layers(learner) for name in _SETTINGS_WITH_COLUMNS)
