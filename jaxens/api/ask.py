@@ -46,7 +46,7 @@ _NEEDS_BAGGING = "out-of-bag predictions need a bagged model"
 def predict_scores(model: Model, X: ArrayLike, *, offset: ArrayLike | None = None) -> Any:
     """Predictions on the loss's own scale, such as log odds, with `offset` added."""
     if needs_mapping(X):
-        return map_rows(_scores, anonymous(checked_model(model)), X, offset)
+        return map_rows(_scores, anonymous(model), X, offset)
     return _scores(model, X, offset)
 
 

@@ -1,7 +1,9 @@
 """A fitted model."""
 
+import dataclasses
 import warnings
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -61,6 +63,22 @@ class Model(Struct):
     def __call__(self, X: ArrayLike, *, offset: ArrayLike | None = None) -> Any:
         return predict(self, X, offset=offset)
 
+    @cached_property
+    def _predictor(self) -> "Model":
+        learner, params = self.learner, self.params
+        if is_built_in(learner):
+            learner = aliased_learner(learner, self._schema.table.aliases)
+            params = without_training_rows(learner, params)
+        return Model(learner, self.loss, params, None, None)  # type: ignore[arg-type]
+
+    @cached_property
+    def _anonymous(self) -> "Model":
+        return self._predictor.replace(valid=self.valid, _schema=self._schema.anonymous)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the cached properties."""
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
     def __repr__(self) -> str:
         lines = [f"learner={self.learner}", f"loss={self.loss}"]
         if self.classes is not None:
@@ -77,10 +95,10 @@ def predict(model: Model, X: ArrayLike, *, offset: ArrayLike | None = None) -> A
     Host input gives a NumPy array, and JAX input a JAX array. `offset` is added to the scores.
     """
     if needs_mapping(X):
-        return map_rows(_predict, anonymous(checked_model(model)), X, offset)
+        return map_rows(_predict, anonymous(model), X, offset)
     if isinstance(X, jax.Array) and offset is None:
         # No value needs a look from the host, and one dispatch in place of five is most of a small prediction's time.
-        return _predict_on_device(anonymous(checked_model(model)), X)
+        return _predict_on_device(anonymous(model), X)
     return _predict(model, X, offset)
 
 
@@ -149,15 +167,12 @@ def data_for(model: Model, X: ArrayLike, y: PyTree, weights: Any, offset: Any) -
 
 def predictor(model: Model) -> Model:
     """What a compiled program needs to predict from features. Names and the number of training rows would recompile."""
-    learner, params = model.learner, model.params
-    if is_built_in(learner):
-        learner, params = aliased_learner(learner, model._schema.table.aliases), without_training_rows(learner, params)
-    return Model(learner, model.loss, params, None, None)  # type: ignore[arg-type]
+    return model._predictor
 
 
 def anonymous(model: Model) -> Model:
     """`predictor`, for a program that also reads an array and delivers the answer."""
-    return predictor(model).replace(valid=model.valid, _schema=model._schema.anonymous)
+    return checked_model(model)._anonymous
 
 
 def no_rows(model: Model) -> Array:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxens.api.model import Model, anonymous, checked_model, deliver, inputs_for, predictor, unwrap
+from jaxens.api.model import Model, anonymous, deliver, inputs_for, predictor, unwrap
 from jaxens.api.placement import map_rows, needs_mapping
 from jaxens.api.shift import Shift
 from jaxens.core import settings
@@ -42,7 +42,7 @@ def uncertainty(model: Model, X: ArrayLike, *, offset: ArrayLike | None = None) 
         [0.0, 4.0, 0.0]
     """
     if needs_mapping(X):
-        return map_rows(_uncertainty, anonymous(checked_model(model)), X, offset)
+        return map_rows(_uncertainty, anonymous(model), X, offset)
     return _uncertainty(model, X, offset)
 
 

@@ -6,11 +6,11 @@ Linux process that runs out of those crashes. So each signature gets a function 
 
 import dataclasses
 import inspect
+import itertools
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from functools import wraps
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 
@@ -23,9 +23,11 @@ _OPERATIONS_OF_OVERHEAD = 50
 _FEWEST_KEPT = 8
 
 
-class _Program(NamedTuple):
+@dataclasses.dataclass
+class _Program:
     jitted: Any
     size: int
+    last_use: int
 
 
 @jax.tree_util.register_static
@@ -34,7 +36,8 @@ class _Static:
     value: Any
 
 
-_recently_used: OrderedDict[Hashable, _Program] = OrderedDict()
+_programs: dict[Hashable, _Program] = {}
+_uses = itertools.count()
 _lock = threading.RLock()
 
 
@@ -47,8 +50,11 @@ def bounded_jit(
 
     @wraps(function)
     def call(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
-        marked = [_Static(each) if place in positions else each for place, each in enumerate(arguments)]
-        named = {name: _Static(each) if name in names else each for name, each in keywords.items()}
+        marked: tuple[Any, ...] = arguments
+        named: dict[str, Any] = keywords
+        if names:
+            marked = tuple(_Static(each) if place in positions else each for place, each in enumerate(arguments))
+            named = {name: _Static(each) if name in names else each for name, each in keywords.items()}
         jitted, leaves = flat_jit(function, *marked, **named)
         result: _Result = jitted(*leaves)
         return result
@@ -62,12 +68,12 @@ def flat_jit(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) 
     # The inner `jit` tells apart whatever else matters, such as precision and placement.
     shapes = tuple([(leaf.shape, leaf.dtype) if hasattr(leaf, "dtype") else None for leaf in leaves])
     signature = function, structure, shapes
-    with _lock:
-        if (program := _recently_used.get(signature)) is not None:
-            _recently_used.move_to_end(signature)
-            return program.jitted, leaves
+    if (program := _programs.get(signature)) is not None:
+        program.last_use = next(_uses)
+        return program.jitted, leaves
     jitted = jax.jit(_taking_leaves(function, structure))
-    _keep(signature, _Program(jitted, _OPERATIONS_OF_OVERHEAD + _count_operations(jitted.trace(*leaves).jaxpr)))
+    size = _OPERATIONS_OF_OVERHEAD + _count_operations(jitted.trace(*leaves).jaxpr)
+    _keep(signature, _Program(jitted, size, next(_uses)))
     return jitted, leaves
 
 
@@ -85,11 +91,14 @@ def _taking_leaves(function: Callable[..., Any], structure: Any) -> Callable[...
 
 def _keep(signature: Hashable, program: _Program) -> None:
     with _lock:
-        _recently_used[signature] = program
-        excess = sum(each.size for each in _recently_used.values()) - _MOST_OPERATIONS
-        while excess > 0 and len(_recently_used) > _FEWEST_KEPT:
+        _programs[signature] = program
+        excess = sum(each.size for each in _programs.values()) - _MOST_OPERATIONS
+        for old, each in sorted(_programs.items(), key=lambda item: item[1].last_use)[:-_FEWEST_KEPT]:
+            if excess <= 0:
+                break
             # Dropping the function is enough. Its `clear_cache` would also empty a cache that all of JAX shares.
-            excess -= _recently_used.popitem(last=False)[1].size
+            del _programs[old]
+            excess -= each.size
 
 
 def _count_operations(jaxpr: Any) -> int:

@@ -1,6 +1,5 @@
 """The bound on compiled programs."""
 
-from collections import OrderedDict
 from functools import partial
 
 import jax
@@ -15,7 +14,7 @@ pytestmark = pytest.mark.core
 
 @pytest.fixture(autouse=True)
 def room_for_few(monkeypatch):
-    monkeypatch.setattr(programs, "_recently_used", OrderedDict())
+    monkeypatch.setattr(programs, "_programs", {})
     monkeypatch.setattr(programs, "_MOST_OPERATIONS", 0)
     monkeypatch.setattr(programs, "_FEWEST_KEPT", 2)
 
