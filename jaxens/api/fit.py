@@ -17,7 +17,7 @@ from jaxens.api.ladder import with_zero_rows
 from jaxens.api.model import Model
 from jaxens.api.padding import may_pad
 from jaxens.api.placement import find_layout, run_on
-from jaxens.api.schema import Schema, continued_loss, count_rows, infer_schema, infer_table
+from jaxens.api.schema import Schema, continued_loss, count_rows, infer_schema, infer_table, on_device
 from jaxens.api.table import Table
 from jaxens.core import columns
 from jaxens.core.columns import ArrayLike, Validity
@@ -111,7 +111,7 @@ def _fit(progress: bool, key: Array, learner: Learner, loss: Any, init: Model | 
     flat_jit(_check_loss, loss, data)
     if is_at_hand((learner, rows.weights)):
         learner.warn_about(row_weights, loss)
-    fitting, learner, loss = _on_device((fitting, learner, loss))
+    fitting, learner, loss = _fixed_in_precision((fitting, learner, loss))
     # Traced weights make `data.X` a tracer too. Knowing that it has no gaps still saves 8% of a small fit.
     is_complete = is_traced(data.X) and laid_out.value is None and not is_traced(X) and _has_no_gaps(X, schema)
     params = run_fit(key, fitting, data, loss, n_rows=n_rows, is_complete=is_complete, progress=progress)
@@ -213,12 +213,9 @@ def _has_slope(loss: Loss, data: Data) -> Array:
     return jax.vmap(lambda row: gradient(loss, row.score(start), row.y, smooth=False))(rows).any()
 
 
-def _on_device(settings: PyTree) -> PyTree:
+def _fixed_in_precision(settings: PyTree) -> PyTree:
     """Fix the precision of settings. The copy is because JAX remembers an array's from before `enable_x64`."""
-    leaves, structure = jax.tree.flatten(settings)
-    on_host = {id(leaf): np.array(leaf) for leaf in leaves if not isinstance(leaf, Array)}
-    placed = jax.device_put(on_host)
-    return jax.tree.unflatten(structure, [placed.get(id(leaf), leaf) for leaf in leaves])
+    return on_device(jax.tree.map(lambda leaf: leaf if isinstance(leaf, Array) else np.array(leaf), settings))
 
 
 def _check_loss(loss: Loss, data: Data) -> Array:

@@ -62,8 +62,7 @@ def _read_pandas(name: str, series: Any) -> FrameColumn | None:
     if dtype.name == "category":
         return _from_categories(name, dtype.categories.array, series.array.codes)
     if dtype.name == "object":
-        cells = series.values.tolist()
-        return _from_texts(cells) if _has_only_text_and_gaps(cells) else None
+        return _from_text_objects(series.values.tolist())
     if dtype.name not in ("str", "string"):
         return None
     if dtype.storage != "python" and len(series) > _FEW_ROWS:
@@ -73,35 +72,39 @@ def _read_pandas(name: str, series: Any) -> FrameColumn | None:
 
 
 def _from_categories(name: str, categories: Any, codes: np.ndarray) -> FrameColumn:
-    """Only the categories in use count. A missing cell has code -1."""
+    """A missing cell has code -1. Only the categories in use decide the column's form."""
+    if len(categories) <= max(len(codes), _FEW_ROWS) and codes.max() >= 0:
+        texts = np.asarray(categories, object).tolist()
+        if set(map(type, texts)) == {str}:
+            return FrameColumn("text", codes, True, texts)
     places = np.add(codes, 1, dtype=np.intp)
     used = np.flatnonzero(np.bincount(places)[1:])
     if len(used) == 0:
         return _nothing(len(codes))
-    # Converting a few categories is quicker than picking some out.
-    objects = (
-        np.asarray(categories, object)[used] if len(categories) <= _FEW_ROWS else np.array(categories[used], object)
-    )
+    objects = np.array(categories[used], object)
     distinct = _from_objects(name, objects, np.zeros(len(used), bool), True)
     values = np.full(used[-1] + 2, -1 if distinct.form == "text" else np.nan)
     values[used + 1] = distinct.values
     return distinct._replace(values=values[places])
 
 
-def _has_only_text_and_gaps(cells: list[Any]) -> bool:
+def _from_text_objects(cells: list[Any]) -> FrameColumn | None:
+    """None unless there are only strings and missing values."""
     try:
-        return all(type(cell) is str or cell is None or (type(cell) is float and cell != cell) for cell in set(cells))
+        distinct = set(cells)
     except TypeError:  # A list cannot be hashed.
-        return False
+        return None
+    is_text = all(type(cell) is str or cell is None or (type(cell) is float and cell != cell) for cell in distinct)
+    return _from_texts(cells, distinct) if is_text else None
 
 
 def _nothing(n_rows: int) -> FrameColumn:
     return FrameColumn("nothing", np.full(n_rows, np.nan))
 
 
-def _from_texts(cells: list[Any]) -> FrameColumn:
+def _from_texts(cells: list[Any], distinct: set[Any] | None = None) -> FrameColumn:
     """Any cell that is not a string is missing."""
-    texts = [cell for cell in dict.fromkeys(cells) if isinstance(cell, str)]
+    texts = [cell for cell in distinct or set(cells) if isinstance(cell, str)]
     return FrameColumn("text", look_up(places_of(texts), cells, -1), True, texts) if texts else _nothing(len(cells))
 
 

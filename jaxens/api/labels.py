@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxens.api.frames import look_up, places_of
 from jaxens.core import columns
 from jaxens.core.loss import ClassificationLoss
 from jaxens.core.pytree import Struct, is_at_hand, is_traced, static
@@ -39,10 +40,13 @@ class Classes(Struct):
         if is_traced(y) and self.array.dtype.kind not in "biuf":
             raise TypeError(f"{name} is traced, so it cannot hold the model's labels {self.labels}")
         rule = f"one of the model's classes {list(self.labels)}"
-        codes = -1
+        codes: Any = -1
         try:
-            for code, label in enumerate(self.labels):
-                codes = codes + (code + 1) * (y == label)
+            if y.dtype.kind in "OU" and y.ndim == 1:
+                codes = look_up(places_of(self.labels), y.tolist(), -1)
+            else:
+                for code, label in enumerate(self.labels):
+                    codes = codes + (code + 1) * (y == label)
         except TypeError as error:
             raise TypeError(f"{name} must be {rule}: {error}") from error
         return codes, columns.require(name, rule, (codes >= 0) | ~counted, y)

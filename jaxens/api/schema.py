@@ -115,8 +115,7 @@ class Schema(Struct):
                 X, y, offset, checked_weights = _hide_uncounted((X, y, offset), checked_weights)
         kinds = aliased_kinds(self.table.kinds, {})
         data = Data(X, y, checked_weights, offset=offset, kinds=kinds, n_padding=n_padding)
-        data = jax.tree.map(lambda leaf: leaf if isinstance(leaf, Array) else jax.device_put(leaf), data)
-        return data, valid & y_valid & offset_valid
+        return on_device(data), valid & y_valid & offset_valid
 
     def _targets(self, name: str, loss: Loss, y: PyTree, counted: Any) -> tuple[PyTree, Validity]:
         if loss.for_targets(y).score_shape != loss.score_shape:
@@ -135,6 +134,13 @@ class Schema(Struct):
 
 
 _compiled_features = bounded_jit(Schema._device_features, static_argnames="name")
+
+
+def on_device(tree: PyTree) -> PyTree:
+    """The host leaves in one transfer, and the others as they are."""
+    leaves, structure = jax.tree.flatten(tree)
+    placed = iter(jax.device_put([leaf for leaf in leaves if not isinstance(leaf, Array)]))
+    return jax.tree.unflatten(structure, [leaf if isinstance(leaf, Array) else next(placed) for leaf in leaves])
 
 
 def infer_table(learner: Learner, X: ArrayLike, weights: ArrayLike | None) -> tuple[Table, Any, Validity]:

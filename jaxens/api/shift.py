@@ -79,8 +79,10 @@ def _merging_columns(sample: np.ndarray, positions: np.ndarray) -> Iterator[int]
     """Those in which rounding merges more than 1% of the distinct values."""
     for start in range(0, len(positions), _COLUMNS_AT_ONCE):
         own = positions[start : start + _COLUMNS_AT_ONCE]
-        ascending = np.ascontiguousarray(sample.T[own], float)
-        ascending.sort()
+        values = np.ascontiguousarray(sample.T[own], float)
+        # Most columns of counts and measurements survive rounding as they are, and need no sort.
+        may_merge = ((_rounded(values) != values) & ~np.isnan(values)).any(1)
+        own, ascending = own[may_merge], np.sort(values[may_merge])
         is_finite = np.isfinite(ascending)
         is_step = (ascending[:, 1:] != ascending[:, :-1]) & is_finite[:, 1:] & is_finite[:, :-1]
         n_rounded, n_distinct = (1 + np.count_nonzero(each, 1) for each in (is_step & _stays_apart(ascending), is_step))
@@ -119,10 +121,15 @@ def _finite_distinct(column: np.ndarray) -> np.ndarray:
     return np.unique(column[np.isfinite(column)].astype(float))
 
 
+def _rounded(values: np.ndarray) -> np.ndarray:
+    """XLA reads subnormals as 0."""
+    rounded = values.astype(jnp.result_type(float))
+    return rounded * (np.abs(rounded) >= np.finfo(rounded.dtype).tiny)
+
+
 def _stays_apart(ascending: np.ndarray) -> np.ndarray:
-    """For each neighbouring pair, whether it is still two values after rounding. XLA reads subnormals as 0."""
-    rounded = ascending.astype(jnp.result_type(float))
-    rounded[np.abs(rounded) < np.finfo(rounded.dtype).tiny] = 0
+    """For each neighbouring pair, whether it is still two values after rounding."""
+    rounded = _rounded(ascending)
     return np.asarray(rounded[..., 1:] != rounded[..., :-1])
 
 

@@ -89,7 +89,8 @@ class Table(Struct):
             elif column.form != form:
                 raise TypeError(f"column {title!r} of {name} holds {column.form}, but the model was fitted to {form}")
             elif form == "text":
-                array[:, position] = look_up(self._text_codes[position], [*column.texts, None], np.nan)[column.values]
+                codes = look_up(self._text_codes[position], [*column.texts, None], np.nan)
+                codes.take(column.values, out=array[:, position], mode="wrap")
             else:
                 array[:, position] = column.values - origin if origin else column.values
         return array
@@ -164,12 +165,12 @@ def table_of_frame(X: Any, declared: Iterable[Column], weights_for: Any) -> tupl
     found = read_frame("X", X)
     names, weights = tuple(found), weights_for(len(next(iter(found.values())).values))
     chosen = {find_column("categorical", column, names, len(names)) for column in declared}
-    counted = weights > 0
+    counted, weights = weights > 0, weights.astype(float)
     levels, origins = [], []
     for position, column in enumerate(found.values()):
         own_levels, origin = None, None
         if column.form == "text":
-            totals = np.bincount(column.values + 1, weights, len(column.texts) + 1)[1:]
+            totals = np.bincount(np.add(column.values, 1, dtype=np.intp), weights, len(column.texts) + 1)[1:]
             own_levels = _in_order(np.array(column.texts, object)[totals > 0], totals[totals > 0])
         elif (has_levels := column.is_categorical or position in chosen) or column.form == "dates":
             is_present = np.isfinite(column.values) & counted

@@ -114,6 +114,10 @@ def distinct(name: str, labels: np.ndarray, counted: np.ndarray | None = None) -
     try:
         present = (labels == labels) & (np.not_equal(labels, np.array(None)) if labels.dtype == object else True)
         require(name, "present (not NaN or None)", present | skipped, labels)
-        return np.unique(labels[~skipped])
+        kept = labels[~skipped]
+        if labels.dtype == object:
+            # Sorting all the objects would be 25 times slower.
+            kept = np.fromiter(dict.fromkeys(kept.tolist()), object)
+        return np.unique(kept)
     except TypeError as error:
         raise TypeError(f"{name} must hold labels of one type, none of them missing: {error}") from error
