@@ -82,7 +82,9 @@ def _edges(runs: _Runs, n_bins: int) -> tuple[Array, Array]:
     n_runs, later_bins = total(masses > 0), jnp.arange(1, n_bins, dtype=jnp.int32)
     capped = _cap_heavy_values(jnp.where(jnp.isinf(lowest) & (masses > 0), 2**30, masses), total(masses), n_bins)
     reached = jnp.cumsum(capped, dtype=jnp.int32)
-    boundaries = (later_bins * (reached[-1] / n_bins)).astype(jnp.int32)
+    share, remainder = jnp.divmod(reached[-1], n_bins)
+    carried = later_bins.astype(jnp.uint32) * remainder.astype(jnp.uint32) // n_bins
+    boundaries = later_bins * share + carried.astype(jnp.int32)
     first = jnp.where(n_runs <= n_bins, later_bins, count_below(reached - capped // 2, boundaries))
     is_edge = (first > jnp.append(0, first[:-1])) & (first < n_runs)
     below, above = (take(ends, jnp.clip(at, 0, len(ends) - 1)) for ends, at in ((highest, first - 1), (lowest, first)))
