@@ -1,0 +1,201 @@
+#include "grow.h"
+
+#include <algorithm>
+#include <array>
+#include <optional>
+#include <queue>
+#include <stdexcept>
+#include <vector>
+
+#include "histograms.h"
+#include "node_sums.h"
+#include "oblique.h"
+#include "oblivious.h"
+#include "search.h"
+#include "table.h"
+
+namespace jaxens {
+namespace {
+
+// A tree with fewer cells than this for each thread is not worth waking one.
+constexpr int64_t kCellsPerThread = 32768;
+constexpr int32_t kLeastRowsPerStripe = 1024;
+
+// Grows a tree whose nodes each choose their own split.
+template <class Real, class Sums>
+class Grower {
+ public:
+  Grower(const Problem<Real>& problem, const Tree<Real>& tree, const Bins& bins, Rows& rows, Sums& sums,
+         Projections<Real>* projections, Team& team)
+      : problem_(problem),
+        tree_(tree),
+        bins_(bins),
+        rows_(rows),
+        sums_(sums),
+        projections_(projections),
+        team_(team),
+        search_(problem, bins, sums, team.size()),
+        members_(team.size()) {}
+
+  void grow(Node<Real>& root) {
+    if (problem_.may_split_at(0)) {
+      sums_.open(root, Crew(team_));
+      search(root, Crew(team_));
+    }
+    if (problem_.max_leaves > 0) {
+      grow_best_first(root);
+    } else {
+      grow_fully(root);
+    }
+    // Numbering the nodes only now keeps the table independent of the order in which threads made them.
+    std::vector<Node<Real>*> nodes{&root};
+    std::vector<Node<Real>*> holders;
+    for (size_t index = 0; index < nodes.size(); ++index) {
+      Node<Real>& node = *nodes[index];
+      if (node.ranges != nullptr && node.holds_rows()) holders.push_back(&node);
+      if (node.left == nullptr) continue;
+      if (problem_.max_leaves == 0) write(node);
+      nodes.insert(nodes.end(), {node.left, node.left + 1});
+    }
+    write_leaves(problem_, tree_, bins_, rows_, holders, team_);
+  }
+
+ private:
+  struct alignas(64) Member {
+    Arena arena;
+  };
+
+  void write(Node<Real>& node) {
+    if (n_written_ + 2 > tree_.n_nodes) throw std::invalid_argument("the bins are corrupt");
+    write_split(problem_, tree_, node, problem_.is_heap ? 2 * node.place + 1 : n_written_);
+    n_written_ += 2;
+  }
+
+  void search(Node<Real>& node, Crew crew) {
+    if (!node.is_impure) return;
+    if (projections_ == nullptr) {
+      search_.find_split(node, crew);
+    } else {
+      const Directions<Real>& directions = projections_->project(node, rows_, crew.leader());
+      search_.find_split(node, crew);
+      if (node.divides) node.plane = directions.plane(node.split, members_[crew.leader()].arena);
+    }
+    if (node.divides && problem_.may_split_at(node.depth + 1)) {
+      sums_.set_aside(node, crew.leader());
+    } else {
+      sums_.close(node, crew.leader());
+    }
+  }
+
+  // Gives a node its children, and searches those that may split in their turn.
+  void divide(Node<Real>& node, Crew crew, bool is_last = false) {
+    Arena& arena = members_[crew.leader()].arena;
+    add_children(problem_, node, arena);
+    const Real least_weight = 2 * problem_.min_leaf_weight * Real(1 - 1e-5);
+    std::array<bool, 2> wanted{node.split.left_weight >= least_weight, node.split.right_weight >= least_weight};
+    if (is_last || !problem_.may_split_at(node.depth + 1) || !(wanted[0] || wanted[1]) || node.n_rows <= 2) {
+      return sums_.close(node, crew.leader());
+    }
+    rows_.divide(bins_, node, arena, crew);
+    if (std::min(node.left[0].n_rows, node.left[1].n_rows) == 0) throw std::invalid_argument("the bins are corrupt");
+    for (const int side : {0, 1}) wanted[side] = wanted[side] && node.left[side].n_rows > 1;
+    sums_.open_children(node, wanted, crew);
+    for (const int side : {0, 1}) {
+      if (wanted[side]) search(node.left[side], crew);
+    }
+  }
+
+  // Stacks the children that divide, with the smaller on top, which keeps the stack and its histograms few.
+  static void push_children(const Node<Real>& node, std::vector<Node<Real>*>& stack) {
+    const int larger = node.left[1].n_rows > node.left[0].n_rows ? 1 : 0;
+    for (Node<Real>* child : {node.left + larger, node.left + 1 - larger}) {
+      if (child->divides) stack.push_back(child);
+    }
+  }
+
+  // The whole team divides the large nodes, and then each member takes subtrees of its own.
+  void grow_fully(Node<Real>& root) {
+    std::vector<Node<Real>*> large;
+    std::vector<Node<Real>*> subtrees;
+    if (root.divides) large.push_back(&root);
+    while (!large.empty()) {
+      Node<Real>* node = large.back();
+      large.pop_back();
+      if (team_.size() > 1 && node->n_rows > root.n_rows / (2 * team_.size())) {
+        divide(*node, Crew(team_));
+        push_children(*node, large);
+      } else {
+        subtrees.push_back(node);
+      }
+    }
+    std::sort(subtrees.begin(), subtrees.end(), [](auto* one, auto* other) { return one->n_rows > other->n_rows; });
+    team_.for_each(static_cast<int32_t>(subtrees.size()), [&](int32_t index, int member) {
+      for (std::vector<Node<Real>*> stack{subtrees[index]}; !stack.empty();) {
+        Node<Real>* node = stack.back();
+        stack.pop_back();
+        divide(*node, Crew(member));
+        push_children(*node, stack);
+      }
+    });
+  }
+
+  void grow_best_first(Node<Real>& root) {
+    const auto gains_less = [](const Node<Real>* one, const Node<Real>* other) {
+      return one->split.gain != other->split.gain ? one->split.gain < other->split.gain : one->leaf > other->leaf;
+    };
+    std::priority_queue<Node<Real>*, std::vector<Node<Real>*>, decltype(gains_less)> frontier(gains_less);
+    if (root.divides) frontier.push(&root);
+    for (int32_t n_leaves = 1; n_leaves < problem_.max_leaves && !frontier.empty(); ++n_leaves) {
+      Node<Real>& node = *frontier.top();
+      frontier.pop();
+      divide(node, Crew(team_), n_leaves + 1 == problem_.max_leaves);
+      write(node);
+      for (const int side : {0, 1}) {
+        if (node.left[side].divides) frontier.push(node.left + side);
+      }
+    }
+  }
+
+  const Problem<Real>& problem_;
+  const Tree<Real>& tree_;
+  const Bins& bins_;
+  Rows& rows_;
+  Sums& sums_;
+  Projections<Real>* projections_;
+  Team& team_;
+  Search<Real, Sums> search_;
+  std::vector<Member> members_;
+  int32_t n_written_ = 1;
+};
+
+template <class Sums, class Real>
+void grow_with(const Problem<Real>& problem, const Tree<Real>& tree, int32_t n_stripes, Team& team) {
+  std::optional<Projections<Real>> projections;
+  if (problem.features != nullptr) projections.emplace(problem, team.size());
+  const Bins& bins = projections ? projections->bins() : problem.bins;
+  Arena arena;
+  Node<Real> root{};
+  root.seed = problem.seed;
+  Rows rows(bins.n_rows, n_stripes, problem.routes_all_rows);
+  rows.deal(problem.weights, root, arena, Crew(team));
+  Sums sums(problem, bins, rows, team);
+  if (problem.is_oblivious) return ObliviousGrower<Real, Sums>(problem, tree, rows, sums, team).grow(root);
+  Grower<Real, Sums>(problem, tree, bins, rows, sums, projections ? &*projections : nullptr, team).grow(root);
+}
+
+}  // namespace
+
+template <class Real>
+void grow(const Problem<Real>& problem, const Tree<Real>& tree, Threads threads) {
+  const Bins& bins = problem.bins;
+  Team team(threads.for_work(int64_t{bins.n_rows} * bins.n_features, kCellsPerThread));
+  clear_table(problem, tree);
+  if (!problem.shares_scale) return grow_with<NodeSums<Real>>(problem, tree, 1, team);
+  const int32_t n_stripes = threads.for_work(bins.n_rows, kLeastRowsPerStripe).count;
+  grow_with<Histograms<Real>>(problem, tree, std::min(n_stripes, team.size()), team);
+}
+
+template void grow(const Problem<float>&, const Tree<float>&, Threads);
+template void grow(const Problem<double>&, const Tree<double>&, Threads);
+
+}  // namespace jaxens

@@ -1,0 +1,259 @@
+// Sums under each node's own origin and scale, so that a deep tree keeps its precision. Only the features that a node
+// draws are counted, at a cost that follows its rows.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <vector>
+
+#include "nodes.h"
+
+namespace jaxens {
+
+// It needs the rows in one stripe.
+template <class Real>
+class NodeSums {
+ public:
+  NodeSums(const Problem<Real>& problem, const Bins& bins, const Rows& rows, Team& team)
+      : problem_(problem),
+        bins_(bins),
+        rows_(rows),
+        counts_classes_(problem.labels != nullptr && problem.curvature == nullptr && problem.l2 == 0 &&
+                        problem.monotone == nullptr),
+        row_size_(counts_classes_ ? 3 : problem.first_target() + problem.n_scores),
+        stats_(bins.n_rows * row_size_),
+        members_(team.size()) {
+    for (int32_t feature = 0; feature < bins.n_features; ++feature) {
+      widest_ = std::max<size_t>(widest_, bins.width_of(feature));
+    }
+  }
+
+  int64_t search_work(const Node<Real>& node, int64_t n_features) const { return node.n_rows * n_features; }
+
+  void open(Node<Real>& node, Crew crew) {
+    if (node.n_rows == 0) return;
+    vectorized([&] {
+      if (counts_classes_) return quantize_classes(node, members_[crew.leader()]);
+      if (problem_.targets != nullptr && row_size_ == 2) return quantize<true>(node);
+      quantize<false>(node);
+    });
+  }
+
+  void open_children(Node<Real>& parent, std::array<bool, 2> wanted, Crew crew) {
+    crew.for_work(parent.n_rows).for_each(2, [&](int32_t side, int member) {
+      if (wanted[side]) open(parent.left[side], Crew(member));
+    });
+  }
+
+  void set_aside(Node<Real>& /*node*/, int /*member*/) {}
+  void close(Node<Real>& /*node*/, int /*member*/) {}
+
+  // They last until the member's next call.
+  Cuts cuts(const Node<Real>& node, int32_t feature, int member, bool keeps_empty_bins) {
+    Member& own = members_[member];
+    if (own.table.empty()) allocate(own);
+    const bool is_sparse = !keeps_empty_bins && node.n_rows < bins_.width_of(feature);
+    return bins_.with_column(feature, [&](const auto* column) {
+      return is_sparse ? count<true>(node, column, feature, own) : count<false>(node, column, feature, own);
+    });
+  }
+
+ private:
+  struct alignas(64) Member {
+    std::vector<Sum> table;          // (bins, statistics): zeros between uses
+    std::vector<uint64_t> occupied;  // a bit for each bin: zeros between uses
+    std::vector<Sum> sums;
+    std::vector<int32_t> codes;
+    std::vector<int32_t> slot_of_class;  // zeros between uses
+    std::vector<int32_t> classes;
+  };
+
+  void allocate(Member& member) const {
+    const size_t n_cells = widest_ * (problem_.first_target() + problem_.n_scores);
+    member.table.resize(n_cells);
+    member.occupied.resize(widest_ / 64 + 1);
+    member.sums.resize(n_cells + kLanes);
+    member.codes.resize(widest_);
+  }
+
+  // Targets are taken from the node's first row, but a penalty pulls towards a fixed origin, which must then stay.
+  // A plain problem has one target and no curvature.
+  template <bool kIsPlain>
+  void quantize(Node<Real>& node) {
+    const int32_t* rows = rows_.at(node.ranges[0]);
+    const int32_t n_scores = kIsPlain ? 1 : problem_.n_scores;
+    const Real* weights = problem_.weights;
+    const Real* curvature = kIsPlain ? nullptr : problem_.curvature;
+    const int32_t first_row = rows[0];
+    const auto target = [&](int32_t row, int32_t score) {
+      return kIsPlain ? problem_.targets[row] : problem_.target(row, score);
+    };
+    const Real first_origin = problem_.l2 == 0 ? target(first_row, 0) : problem_.prior[0];
+    const auto centred = [&](int32_t row, int32_t score) {
+      if (kIsPlain) return target(row, 0) - first_origin;
+      return target(row, score) - (problem_.l2 == 0 ? target(first_row, score) : problem_.prior[score]);
+    };
+
+    std::array<double, 3> magnitudes{};
+    bool is_impure = false;
+    for (int32_t index = 0; index < node.n_rows; ++index) {
+      const int32_t row = rows[index];
+      Real size = 0;
+      for (int32_t score = 0; score < n_scores; ++score) {
+        size = std::max(size, std::abs(centred(row, score)));
+        is_impure |= target(row, score) != target(first_row, score);
+      }
+      const Real pull = curvature == nullptr ? weights[row] : weights[row] * curvature[row];
+      magnitudes[0] += weights[row];
+      magnitudes[1] += pull;
+      magnitudes[2] += size * pull;
+    }
+    node.is_impure = is_impure;
+    node.n_scores = n_scores;
+    if (!is_impure) return;
+    node.scale = {fixed_point_unit<Real>(magnitudes[0]), fixed_point_unit<Real>(magnitudes[1]),
+                  fixed_point_unit<Real>(magnitudes[2])};
+
+    const Scale<Real> inverse{1 / node.scale.weight, 1 / node.scale.curvature, 1 / node.scale.target};
+    Sum* stats = stats_.data() + node.ranges[0].begin * row_size_;
+    for (int32_t index = 0, n_rows = node.n_rows; index < n_rows; ++index) {
+      const int32_t row = rows[index];
+      const Real pull = curvature == nullptr ? weights[row] : weights[row] * curvature[row];
+      *stats++ = to_sum(std::ceil(weights[row] * inverse.weight));
+      if (curvature != nullptr) *stats++ = to_sum(std::ceil(pull * inverse.curvature));
+      for (int32_t score = 0; score < n_scores; ++score) {
+        *stats++ = to_sum(std::rint(pull * inverse.target * centred(row, score)));
+      }
+    }
+  }
+
+  // The same sums for one-hot targets, at a cost that does not grow with the classes. A row's statistics are its
+  // weight, its target, and the slot of its class among those in the node.
+  void quantize_classes(Node<Real>& node, Member& member) {
+    const int32_t* rows = rows_.at(node.ranges[0]);
+    const Real* weights = problem_.weights;
+    const auto class_of = [labels = problem_.labels, last = problem_.n_scores - 1](int32_t row) {
+      return std::clamp(labels[row], 0, last);
+    };
+    member.slot_of_class.resize(problem_.n_scores);
+    member.classes.resize(problem_.n_scores + 1);
+    int32_t* slots = member.slot_of_class.data();
+    int32_t* classes = member.classes.data();
+    const int32_t first_class = class_of(rows[0]);
+    const int32_t n_rows = node.n_rows;
+    int32_t n_classes = 0;
+    double weight = 0;
+    double other_weight = 0;
+    for (int32_t index = 0; index < n_rows; ++index) {
+      const int32_t own = class_of(rows[index]);
+      classes[n_classes] = own;
+      n_classes += 1 - slots[own];
+      slots[own] = 1;
+      weight += weights[rows[index]];
+      other_weight += weights[rows[index]] * Real(own != first_class);
+    }
+    node.is_impure = n_classes > 1;
+    node.n_scores = n_classes;
+    if (node.is_impure) {
+      std::sort(classes, classes + n_classes);
+      for (int32_t slot = 1; slot <= n_classes; ++slot) slots[classes[slot - 1]] = slot;
+      node.first_class = slots[first_class];
+      node.scale = {fixed_point_unit<Real>(weight), fixed_point_unit<Real>(weight),
+                    fixed_point_unit<Real>(other_weight)};
+      const Real per_weight = 1 / node.scale.weight;
+      const Real per_target = 1 / node.scale.target;
+      Sum* stats = stats_.data() + node.ranges[0].begin * row_size_;
+      for (int32_t index = 0; index < n_rows; ++index) {
+        const int32_t own = class_of(rows[index]);
+        *stats++ = to_sum(std::ceil(weights[rows[index]] * per_weight));
+        *stats++ = to_sum(std::rint(weights[rows[index]] * per_target)) * Sum{own != first_class};
+        *stats++ = slots[own];
+      }
+    }
+    for (int32_t slot = 0; slot < n_classes; ++slot) slots[classes[slot]] = 0;
+  }
+
+  // A node with fewer rows than bins notes which bins it fills, and visits only those.
+  template <bool kIsSparse, class Code>
+  Cuts count(const Node<Real>& node, const Code* column, int32_t feature, Member& member) const {
+    const size_t n_stats = problem_.first_target() + node.n_scores;
+    const size_t width = bins_.width_of(feature);
+    const int32_t* rows = rows_.at(node.ranges[0]);
+    const Sum* __restrict stats = stats_.data() + node.ranges[0].begin * row_size_;
+    Sum* __restrict table = member.table.data();
+    uint64_t* __restrict occupied = member.occupied.data();
+    const auto add_rows = [&](auto cell_size, auto add) {
+      for (size_t index = 0, n_rows = node.n_rows; index < n_rows; ++index) {
+        const size_t code = std::min<size_t>(column[rows[index]], width - 1);
+        if constexpr (kIsSparse) occupied[code / 64] |= uint64_t{1} << code % 64;
+        add(table + code * cell_size, index);
+      }
+    };
+    const auto add_dense_rows = [&](auto size) {
+      add_rows(size, [&](Sum* cell, size_t index) {
+        for (size_t statistic = 0; statistic < size; ++statistic) cell[statistic] += stats[index * size + statistic];
+      });
+    };
+    if (counts_classes_) {
+      add_rows(n_stats, [&](Sum* cell, size_t index) {
+        cell[0] += stats[3 * index];
+        cell[stats[3 * index + 2]] += stats[3 * index + 1];
+      });
+    } else if (n_stats == 2) {
+      add_dense_rows(std::integral_constant<size_t, 2>());
+    } else {
+      add_dense_rows(n_stats);
+    }
+
+    int32_t* __restrict codes = member.codes.data();
+    size_t n_entries = width;
+    if constexpr (kIsSparse) {
+      n_entries = 0;
+      occupied[0] |= 1;
+      for (size_t word = 0; 64 * word < width; ++word) {
+        for (uint64_t bits = std::exchange(occupied[word], 0); bits != 0; bits &= bits - 1) {
+          codes[n_entries++] = static_cast<int32_t>(64 * word) + lowest_set_bit(bits);
+        }
+      }
+    }
+    Sum* __restrict sums = member.sums.data();
+    const auto take = [&](size_t entry, size_t statistic) {
+      return std::exchange(table[(kIsSparse ? codes[entry] : entry) * n_stats + statistic], 0);
+    };
+    size_t statistic = 0;
+    for (; statistic + 2 <= n_stats; statistic += 2) {
+      Sum running[2] = {};
+      for (size_t entry = 0; entry < n_entries; ++entry) {
+        sums[statistic * n_entries + entry] = running[0] += take(entry, statistic);
+        sums[(statistic + 1) * n_entries + entry] = running[1] += take(entry, statistic + 1);
+      }
+    }
+    if (statistic < n_stats) {
+      Sum running = 0;
+      for (size_t entry = 0; entry < n_entries; ++entry)
+        sums[statistic * n_entries + entry] = running += take(entry, statistic);
+    }
+    if (counts_classes_) subtract_first_class(sums, n_entries, n_stats, node.first_class);
+    return {sums, n_entries, static_cast<int32_t>(n_entries) - 1, kIsSparse ? codes : nullptr};
+  }
+
+  // Taking the first row's target from a row of another class leaves -1 in the first row's class.
+  static void subtract_first_class(Sum* sums, size_t n_entries, size_t n_stats, size_t first_class) {
+    Sum* __restrict own = sums + first_class * n_entries;
+    for (size_t other = 1; other < n_stats; ++other) {
+      if (other == first_class) continue;
+      for (size_t entry = 0; entry < n_entries; ++entry) own[entry] -= sums[other * n_entries + entry];
+    }
+  }
+
+  const Problem<Real>& problem_;
+  const Bins& bins_;
+  const Rows& rows_;
+  bool counts_classes_;
+  size_t row_size_;
+  Buffer<Sum> stats_;  // by position in the list of rows
+  std::vector<Member> members_;
+  size_t widest_ = 1;
+};
+
+}  // namespace jaxens

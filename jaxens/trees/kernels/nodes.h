@@ -1,0 +1,203 @@
+// The nodes of a growing tree, and the rows that each holds.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "grow.h"
+#include "memory.h"
+#include "randomness.h"
+#include "split.h"
+#include "team.h"
+
+namespace jaxens {
+
+// Positions in the list of rows.
+struct Range {
+  int32_t begin;
+  int32_t end;
+  int32_t size() const { return end - begin; }
+};
+
+// A row goes right if `sum(slopes * features[columns])` is above the threshold.
+template <class Real>
+struct Plane {
+  int32_t* columns;
+  Real* slopes;
+  Real threshold;
+};
+
+template <class Real>
+struct Node {
+  Range* ranges;   // one for each segment of `Rows`
+  int32_t n_rows;  // of positive weight
+  int32_t depth;
+  uint32_t seed;
+  const uint32_t* groups;  // the interaction groups that hold every feature above it, or null for all
+
+  Scale<Real> scale;
+  int32_t n_scores;  // how many targets are summed
+  int32_t first_class;
+  bool is_impure;
+  Sum* histogram;
+
+  Split<Real> split;
+  Plane<Real> plane;
+  bool divides;   // whether `split` is worth making
+  Node* left;     // null for a leaf; the right child follows it
+  int32_t place;  // in the node table
+  int32_t leaf;   // the leaf number that it has, or hands to its left child
+
+  // A last split leaves the rows where they are.
+  bool holds_rows() const { return left == nullptr || left->ranges == nullptr; }
+};
+
+// Whether the interaction groups let a node split on a feature.
+template <class Real>
+bool may_use(const Problem<Real>& problem, const Node<Real>& node, int64_t feature) {
+  for (int32_t word = 0; word < problem.group_words; ++word) {
+    const uint32_t open = node.groups == nullptr ? ~0U : node.groups[word];
+    if ((open & problem.groups[feature * problem.group_words + word]) != 0) return true;
+  }
+  return problem.groups == nullptr;
+}
+
+// Gives a node two children, as yet without rows.
+template <class Real>
+void add_children(const Problem<Real>& problem, Node<Real>& node, Arena& arena) {
+  uint32_t* groups = problem.groups == nullptr ? nullptr : arena.make<uint32_t>(problem.group_words);
+  for (int32_t word = 0; groups != nullptr && word < problem.group_words; ++word) {
+    const uint32_t open = node.groups == nullptr ? ~0U : node.groups[word];
+    groups[word] = open & problem.groups[int64_t{node.split.feature} * problem.group_words + word];
+  }
+  node.left = arena.make<Node<Real>>(2);
+  for (const int side : {0, 1}) {
+    node.left[side].depth = node.depth + 1;
+    node.left[side].seed = child_seed(node.seed, side == 1);
+    node.left[side].groups = groups;
+  }
+}
+
+// Row numbers, grouped by node. They are dealt into stripes, each of which a thread can divide and count on its own.
+// Segment `s` is stripe `s`'s rows of positive weight. If its other rows need leaves, they are segment `n_stripes + s`.
+class Rows {
+ public:
+  Rows(int32_t n_rows, int32_t n_stripes, bool keeps_weightless)
+      : n_rows_(n_rows),
+        n_stripes_(n_stripes),
+        n_segments_(keeps_weightless ? 2 * n_stripes : n_stripes),
+        order_(n_rows),
+        spare_(n_rows) {}
+
+  int32_t n_stripes() const { return n_stripes_; }
+  const int32_t* at(Range range) const { return order_.data() + range.begin; }
+
+  template <class Real>
+  void deal(const Real* weights, Node<Real>& root, Arena& arena, Crew crew) {
+    root.ranges = arena.make<Range>(n_segments_);
+    const int32_t turn = kRowsPerDeal * n_stripes_;
+    crew.for_each(n_stripes_, [&](int32_t stripe, int) {
+      const int32_t begin = n_rows_ / turn * kRowsPerDeal * stripe + std::min(n_rows_ % turn, kRowsPerDeal * stripe);
+      int32_t* next = order_.data() + begin;
+      int32_t n_weightless = 0;
+      for (int32_t first = stripe * kRowsPerDeal; first < n_rows_; first += turn) {
+        const int32_t count = std::min(kRowsPerDeal, n_rows_ - first);
+        for (int32_t index = 0; index < count; ++index) next[index] = first + index;
+        for (int32_t index = 0; index < count; ++index) n_weightless += weights[first + index] > 0 ? 0 : 1;
+        next += count;
+      }
+      const Range all{begin, static_cast<int32_t>(next - order_.data())};
+      const auto is_weightless = [weights](int32_t row) { return !(weights[row] > 0); };
+      const int32_t middle = n_weightless == 0 ? all.end : partition(all, is_weightless);
+      root.ranges[stripe] = {all.begin, middle};
+      if (n_segments_ > n_stripes_) root.ranges[n_stripes_ + stripe] = {middle, all.end};
+    });
+    count_rows(root);
+  }
+
+  // Moves a node's rows to its children.
+  template <class Real>
+  void divide(const Bins& bins, Node<Real>& node, Arena& arena, Crew crew) {
+    Node<Real>* children = node.left;
+    for (const int side : {0, 1}) children[side].ranges = arena.make<Range>(n_segments_);
+    crew.for_work(4 * int64_t{node.n_rows}).for_each(n_stripes_, [&](int32_t stripe, int) {
+      with_rule(bins, node.split, [&](auto goes_right) {
+        for (int32_t segment = stripe; segment < n_segments_; segment += n_stripes_) {
+          const Range range = node.ranges[segment];
+          const int32_t middle = partition(range, goes_right);
+          children[0].ranges[segment] = {range.begin, middle};
+          children[1].ranges[segment] = {middle, range.end};
+        }
+      });
+    });
+    for (const int side : {0, 1}) count_rows(children[side]);
+  }
+
+  // Writes the leaf of each row that the node holds in one stripe.
+  template <class Real>
+  void label(const Bins& bins, const Node<Real>& node, int32_t stripe, int32_t* leaf_of_row) const {
+    const auto write = [&](auto leaf_of) {
+      for (int32_t segment = stripe; segment < n_segments_; segment += n_stripes_) {
+        const int32_t* rows = at(node.ranges[segment]);
+        for (const int32_t* end = rows + node.ranges[segment].size(); rows < end; ++rows) {
+          leaf_of_row[*rows] = leaf_of(*rows);
+        }
+      }
+    };
+    if (node.left == nullptr) return write([leaf = node.leaf](int32_t) { return leaf; });
+    const int32_t leaves[2] = {node.left[0].leaf, node.left[1].leaf};
+    with_rule(bins, node.split, [&](auto goes_right) { write([&](int32_t row) { return leaves[goes_right(row)]; }); });
+  }
+
+ private:
+  // Short runs keep the stripes even when the table is sorted.
+  static constexpr int32_t kRowsPerDeal = 512;
+
+  // Calls `body` with a function that says whether a row goes right.
+  template <class Real, class Body>
+  static void with_rule(const Bins& bins, const Split<Real>& split, const Body& body) {
+    bins.with_column(split.feature, [&](const auto* column) {
+      const uint32_t missing_right = split.missing_right ? 1 : 0;
+      if (split.has_levels) {
+        return body([column, missing_right, levels = split.levels](int32_t row) {
+          const uint32_t code = std::min<uint32_t>(column[row], 32 * kMostLevelWords - 1);
+          return ((levels[code / 32] >> code % 32 & 1) ^ missing_right) != 0;
+        });
+      }
+      // Subtracting 1 wraps the code of missing values round to the top.
+      const uint32_t cut = split.cut - missing_right;
+      return body([column, missing_right, cut](int32_t row) { return column[row] - missing_right > cut; });
+    });
+  }
+
+  // Stable, so that rows are read in the order of memory, and without branches. Returns where the right part starts.
+  template <class Rule>
+  int32_t partition(Range range, Rule goes_right) {
+    int32_t* rows = order_.data() + range.begin;
+    int32_t* right = spare_.data() + range.begin;
+    const size_t size = range.size();
+    size_t n_right = 0;
+    for (size_t index = 0; index < size; ++index) {
+      const int32_t row = rows[index];
+      const bool is_right = goes_right(row);
+      rows[index - n_right] = row;
+      right[n_right] = row;
+      n_right += is_right;
+    }
+    std::copy_n(right, n_right, rows + size - n_right);
+    return range.end - static_cast<int32_t>(n_right);
+  }
+
+  template <class Real>
+  void count_rows(Node<Real>& node) const {
+    for (int32_t stripe = 0; stripe < n_stripes_; ++stripe) node.n_rows += node.ranges[stripe].size();
+  }
+
+  int32_t n_rows_;
+  int32_t n_stripes_;
+  int32_t n_segments_;
+  Buffer<int32_t> order_;
+  Buffer<int32_t> spare_;
+};
+
+}  // namespace jaxens

@@ -1,0 +1,103 @@
+// A node's best split, among the features that it draws.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "levels.h"
+#include "nodes.h"
+
+namespace jaxens {
+
+// The first of the gains that tie with the largest, or -1 if none is allowed.
+template <class Real>
+int32_t first_best(const Real* gains, int32_t count) {
+  const Real best = *std::max_element(gains, gains + count);
+  if (!(best >= 0)) return -1;
+  return static_cast<int32_t>(
+      std::find_if(gains, gains + count, [&](Real gain) { return gain >= best * Real(1 - kTie); }) - gains);
+}
+
+// `Sums` is `Histograms` or `NodeSums`.
+template <class Real, class Sums>
+class Search {
+ public:
+  Search(const Problem<Real>& problem, const Bins& bins, Sums& sums, int n_members)
+      : problem_(problem), bins_(bins), sums_(sums), n_drawn_(std::min(problem.n_drawn, bins.n_features)) {
+    members_.reserve(n_members);
+    for (int member = 0; member < n_members; ++member) members_.emplace_back(bins, n_drawn_);
+  }
+
+  // Sets the node's `split` and `divides`. It draws again only if no feature of a draw can split the node.
+  void find_split(Node<Real>& node, Crew crew) {
+    Member& leader = members_[crew.leader()];
+    const Rules<Real> rules(problem_, node.scale, node.n_scores);
+    for (int32_t first = 0; first < bins_.n_features; first += n_drawn_) {
+      const int32_t count = std::min(n_drawn_, bins_.n_features - first);
+      const int32_t* features = vectorized([&] {
+        if (first == 0 && count < bins_.n_features) leader.order.shuffle(node.seed);
+        return leader.order.first(first + count) + first;
+      });
+      const Crew own_crew = crew.for_work(sums_.search_work(node, count));
+      const int32_t n_tasks = std::min(own_crew.size(), count);
+      own_crew.for_each(n_tasks, [&](int32_t task, int member) {
+        const Range slots = n_tasks == 1
+                                ? Range{0, count}
+                                : Range{start_of_part(count, task, n_tasks), start_of_part(count, task + 1, n_tasks)};
+        vectorized([&] { judge(node, rules, features, slots, leader, member); });
+      });
+      if (const int32_t slot = first_best(leader.gains.data(), count); slot >= 0) {
+        node.split = leader.splits[slot];
+        node.divides = is_worthwhile(problem_, node.split.gain);
+        return;
+      }
+    }
+  }
+
+ private:
+  struct alignas(64) Member {
+    Member(const Bins& bins, int32_t n_drawn)
+        : order(bins.n_features), finder(bins.width), gains(n_drawn), splits(n_drawn) {}
+
+    FeatureOrder order;
+    CutFinder<Real> finder;
+    Ranking ranking;
+    Buffer<Sum> ranked_sums;
+    std::vector<Real> gains;
+    std::vector<Split<Real>> splits;
+  };
+
+  // Writes each slot's gain to `results`, and its split if it beats all before it, as the winner must.
+  void judge(const Node<Real>& node, const Rules<Real>& rules, const int32_t* features, Range slots, Member& results,
+             int member) {
+    Member& own = members_[member];
+    Real best = kNoGain<Real>;
+    for (int32_t slot = slots.begin; slot < slots.end; ++slot) {
+      const int32_t feature = features[slot];
+      results.gains[slot] = kNoGain<Real>;
+      if (!may_use(problem_, node, feature)) continue;
+      const Cuts by_code = sums_.cuts(node, feature, member, false);
+      const bool has_levels = problem_.has_levels(feature);
+      if (has_levels) own.ranking.rank(by_code, rules, problem_.level_smoothing);
+      const Cuts cuts = has_levels ? own.ranking.reorder(by_code, rules.n_stats, own.ranked_sums) : by_code;
+      const Real sign = problem_.monotone == nullptr ? 0 : problem_.monotone[feature];
+      std::optional<float> draw;
+      if (problem_.random_thresholds) draw = threshold_draw(node.seed, feature);
+      const Real gain = results.gains[slot] = own.finder.best_gain(cuts, rules, sign, draw);
+      if (!(gain > best)) continue;
+      best = gain;
+      Split<Real>& split = results.splits[slot] = own.finder.split(cuts, rules);
+      split.feature = feature;
+      if (has_levels) own.ranking.list_levels(by_code, split);
+    }
+  }
+
+  const Problem<Real>& problem_;
+  const Bins& bins_;
+  Sums& sums_;
+  int32_t n_drawn_;
+  std::vector<Member> members_;
+};
+
+}  // namespace jaxens
