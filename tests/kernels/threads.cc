@@ -1,0 +1,168 @@
+// Runs every kernel on many threads, for ThreadSanitizer, and fails if any result differs from one thread's.
+#include <cmath>
+#include <cstdio>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <random>
+#include <stdexcept>
+#include <thread>
+#include <tuple>
+#include <vector>
+
+#include "binning.h"
+#include "grow.h"
+#include "leaves.h"
+
+namespace {
+
+using jaxens::Threads;
+
+constexpr int32_t kRows = 6000;
+constexpr int32_t kFeatures = 6;
+constexpr int32_t kWidth = 64;
+constexpr int32_t kClasses = 4;
+constexpr size_t kCells = size_t{kRows} * kFeatures;
+
+// A thread for each job, so that helpers start late, overlap and outlive their teams.
+class EagerPool : public jaxens::Pool {
+ public:
+  ~EagerPool() override {
+    for (std::thread& thread : threads_) thread.join();
+  }
+
+  void schedule(std::function<void()> job) override {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    threads_.emplace_back(std::move(job));
+  }
+
+ private:
+  std::mutex mutex_;
+  std::vector<std::thread> threads_;
+};
+
+// As when all of XLA's threads are busy.
+class StalledPool : public jaxens::Pool {
+ public:
+  void schedule(std::function<void()> /*job*/) override {}
+};
+
+struct Table {
+  Table() {
+    std::mt19937 bits(0);
+    std::normal_distribution<float> normal;
+    for (int32_t row = 0; row < kRows; ++row) {
+      for (int32_t feature = 1; feature < kFeatures; ++feature) X.push_back(normal(bits));
+      X.push_back(static_cast<float>(bits() % 9));
+      targets.push_back(X[X.size() - 2] * X[X.size() - 3] + std::sin(X.back()) + normal(bits));
+      labels.push_back(static_cast<int32_t>(std::abs(targets.back())) % kClasses);
+      masses.push_back(static_cast<int32_t>(bits() % 3));
+      weights.push_back(static_cast<float>(masses.back()));
+    }
+  }
+
+  std::vector<float> X, targets, weights;
+  std::vector<int32_t> labels, masses;
+  std::vector<int32_t> n_levels{0, 0, 0, 0, 0, 9};
+};
+
+enum class Kind : uint8_t { kShallow, kBestFirst, kFull, kClassTree, kOblivious, kObliviousAlone, kOblique };
+
+// Bins the table, grows a tree, and predicts with it.
+auto run(const Table& table, Kind kind, Threads threads) {
+  std::vector<uint8_t> by_row(kCells), by_column(kCells);
+  std::vector<float> upper(size_t{kFeatures} * kWidth);
+  std::vector<int32_t> n_used(kFeatures);
+  jaxens::bin_features<float, uint8_t>(
+      {kRows, kFeatures, kWidth - 1, kWidth, table.X.data(), table.masses.data(), table.n_levels.data(), by_row.data(),
+       by_column.data(), upper.data(), n_used.data()},
+      threads);
+
+  const std::vector<float> ones(size_t{2} * kRows, 1), zeros(kClasses);
+  const bool is_categorical[kFeatures] = {false, false, false, false, false, true};
+  jaxens::Problem<float> problem;
+  problem.bins = {kRows, kFeatures, kWidth, false, by_row.data(), by_column.data(), n_used.data()};
+  problem.upper = upper.data();
+  problem.weights = table.weights.data();
+  problem.prior = zeros.data();
+  problem.is_oblivious = kind == Kind::kOblivious || kind == Kind::kObliviousAlone;
+  problem.is_heap = kind == Kind::kShallow || problem.is_oblivious;
+  problem.shares_scale = kind == Kind::kShallow || kind == Kind::kBestFirst || kind == Kind::kOblivious;
+  problem.curvature = problem.shares_scale ? ones.data() : nullptr;
+  problem.max_depth = problem.is_heap ? 7 : kRows;
+  problem.depth_limit = kRows;
+  problem.max_leaves = kind == Kind::kBestFirst ? 40 : 0;
+  problem.n_drawn = 4;
+  problem.routes_all_rows = kind != Kind::kOblique;
+  if (kind == Kind::kClassTree) {
+    problem.labels = table.labels.data();
+    problem.n_scores = kClasses;
+  } else {
+    problem.targets = table.targets.data();
+  }
+  if (kind == Kind::kOblique) {
+    problem.features = table.X.data();
+    problem.n_columns = 3;
+    problem.n_projections = 2;
+    problem.n_drawn = 6;
+    problem.projection_width = kWidth;
+  } else {
+    problem.is_categorical = is_categorical;
+  }
+
+  const int32_t n_nodes = problem.is_heap ? 255 : 2 * kRows - 1;
+  std::vector<int32_t> feature(size_t{3} * n_nodes), left(n_nodes), leaf(kRows), found(kRows);
+  std::vector<float> slopes(size_t{3} * n_nodes), threshold(n_nodes), sums(kRows);
+  std::vector<uint32_t> levels(n_nodes);
+  const auto missing_right = std::make_unique<bool[]>(n_nodes);
+  jaxens::grow<float>(problem,
+                      {n_nodes, 1, feature.data(), slopes.data(), threshold.data(), missing_right.get(), left.data(),
+                       levels.data(), leaf.data()},
+                      threads);
+
+  const jaxens::Features<float> X{kRows, kFeatures, table.X.data()};
+  if (kind == Kind::kOblique) {
+    jaxens::find_oblique_leaves<float>({n_nodes, 3, feature.data(), slopes.data(), threshold.data(), left.data()}, X,
+                                       found.data(), threads);
+  } else {
+    const jaxens::Forest<float> forest{
+        1,           n_nodes,        (n_nodes + 1) / 2, 1,
+        4,           feature.data(), threshold.data(),  reinterpret_cast<const uint8_t*>(missing_right.get()),
+        left.data(), levels.data()};
+    jaxens::find_leaves(forest, X, found.data(), threads);
+    jaxens::add_leaves(forest, X, {1, 1, table.targets.data(), ones.data(), zeros.data(), sums.data()}, threads);
+  }
+  return std::make_tuple(by_row, feature, threshold, left, levels, leaf, found, sums);
+}
+
+bool passes_on_exceptions() {
+  EagerPool pool;
+  jaxens::Team team({&pool, 4, true});
+  try {
+    team.for_each(64, [](int32_t task, int) {
+      if (task % 7 == 3) throw std::runtime_error("on purpose");
+    });
+  } catch (const std::runtime_error&) {
+    return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+int main() {
+  const Table table;
+  int n_failures = passes_on_exceptions() ? 0 : 1;
+  for (const Kind kind : {Kind::kShallow, Kind::kBestFirst, Kind::kFull, Kind::kClassTree, Kind::kOblivious,
+                          Kind::kObliviousAlone, Kind::kOblique}) {
+    const auto expected = run(table, kind, {});
+    StalledPool stalled;
+    n_failures += run(table, kind, {&stalled, 3, true}) != expected ? 1 : 0;
+    for (const int n_threads : {2, 3, 8}) {
+      EagerPool pool;
+      n_failures += run(table, kind, {&pool, n_threads, true}) != expected ? 1 : 0;
+    }
+  }
+  std::printf("%d results differ between thread counts\n", n_failures);
+  return n_failures == 0 ? 0 : 1;
+}
