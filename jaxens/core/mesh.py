@@ -47,6 +47,11 @@ def layout_of(what: str) -> Layout | None:
     return layout if layout is not None and layout.divides == what else None
 
 
+def divides_rows() -> bool:
+    """Whether rows are spread over a mesh, seen from inside `on_shards` or from outside."""
+    return layout_of("rows") is not None or layout_of("shard") is not None
+
+
 def spread_rows(rows: PyTree) -> PyTree:
     """Divide arrays among the devices, with rows of zeros to even the shards out."""
     if (layout := layout_of("rows")) is None:

@@ -1,0 +1,122 @@
+"""The kernels as functions of arrays, in the order in which `bindings.cc` reads them.
+
+`n_threads` is for tests. By default a kernel takes as many of XLA's threads as its work is worth.
+"""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxens.losses._classification import Softmax
+from jaxens.trees.kernels.primitive import call_handler
+
+if TYPE_CHECKING:
+    from jaxens.trees.problem import Problem
+    from jaxens.trees.table import Nodes, ObliqueNodes
+
+
+def bin_columns(
+    X: Array, masses: Array, n_levels: Array | None, n_bins: int, width: int, n_threads: int = 0
+) -> tuple[Array, Array, Array, Array]:
+    """The fields of `Bins`: `codes`, `upper`, `columns` and `n_used`."""
+    (n_rows, n_features), code, real = X.shape, np.min_scalar_type(width - 1), _precision_of(X)
+    results = [((n_features,), np.int32), (X.shape, code), ((n_features, n_rows), code), ((n_features, width), real)]
+    inputs = X.astype(real), masses, _as(np.int32, n_levels)
+    n_used, codes, columns, upper = call_handler("bin", results, *inputs, n_bins=n_bins, n_threads=n_threads)
+    return codes, upper, columns, n_used
+
+
+def grow_tree(problem: "Problem", is_heap: bool, n_threads: int = 0) -> tuple[Array, ...]:
+    """Each row's leaf, and the nodes' `left`, features, slopes, `threshold`, `missing_right` and `levels`."""
+    oblique, categories, real = problem.oblique, problem.categories, _precision_of(problem.weights)
+    bins = problem.bins if oblique is None else oblique.bins
+    max_depth, n_columns = min(problem.max_depth or problem.n_rows, 2**30), 0 if oblique is None else oblique.n_columns
+    n_nodes = 2 * (2**max_depth if is_heap else problem.leaf_capacity) - 1
+    has_labels = isinstance(problem.loss, Softmax) and problem.curvature is None
+    results = [
+        ((problem.n_rows,), np.int32),
+        ((n_nodes,), np.int32),
+        ((n_nodes, max(n_columns, 1)), np.int32),
+        ((n_nodes, n_columns), real),
+        ((n_nodes,), real),
+        ((n_nodes,), np.bool_),
+        ((n_nodes, problem.level_words), np.int32),
+    ]
+    found = call_handler(
+        "grow",
+        results,
+        _as(real, bins.upper),
+        bins.codes,
+        bins.codes.T if bins.columns is None else bins.columns,
+        bins.codes.max(0).astype(np.int32) + 1 if bins.n_used is None else bins.n_used,
+        _as(real, problem.prior),
+        _as(real, problem.weights),
+        _as(real, problem.curvature),
+        None if has_labels else _as(real, problem.fixed_targets()),
+        _as(np.int32, problem.rows.y) if has_labels else None,
+        problem.seed,
+        _as(real, problem.min_leaf_weight),
+        _as(real, problem.l2),
+        _as(real, math.inf if problem.depth_limit is None else problem.depth_limit),
+        _as(real, 0 if categories is None else categories.smoothing),
+        None if categories is None else _as(np.bool_, categories.is_categorical),
+        _as(real, problem.monotone),
+        problem.groups,
+        None if oblique is None else _as(real, oblique.features),
+        group_words=0 if problem.groups is None else problem.groups.shape[1],
+        max_depth=max_depth,
+        max_leaves=problem.leaf_capacity if problem.grows_best_first else 0,
+        n_drawn=problem.n_drawn,
+        random_thresholds=problem.random_thresholds,
+        is_oblivious=problem.is_oblivious,
+        is_heap=is_heap,
+        shares_scale=problem.shares_scale,
+        routes_all_rows=problem.routes_all_rows,
+        n_columns=n_columns,
+        n_projections=0 if oblique is None else oblique.n_projections,
+        projection_width=problem.bins.width,
+        n_threads=n_threads,
+    )
+    return tuple(found)
+
+
+def find_leaves(nodes: "Nodes", X: Array, n_threads: int = 0) -> Array:
+    """Each row's leaf in one tree."""
+    real, stack = _precision_of(X, nodes.threshold), jax.tree.map(lambda field: field[None], nodes)
+    results = [((len(X),), np.int32)]
+    return call_handler("find_leaves", results, _as(real, X), *_node_arrays(stack, real), n_threads=n_threads)[0]
+
+
+def add_leaves(nodes: "Nodes", values: Array, factors: Array, start: Array, X: Array, n_threads: int = 0) -> Array:
+    """`start` (groups, values) plus each tree's leaf `values` times its factor. The trees take the groups in turn."""
+    real, n_rows = _precision_of(X, nodes.threshold, values, factors, start), X.shape[0]
+    numbers = [_as(real, each) for each in (values, factors, start)]
+    inputs = _as(real, X), *_node_arrays(nodes, real), *numbers
+    (sums,) = call_handler("add_leaves", [((n_rows * start.size,), real)], *inputs, n_threads=n_threads)
+    return sums.reshape(n_rows, *start.shape).astype(jnp.result_type(values, factors, start))
+
+
+def find_oblique_leaves(nodes: "ObliqueNodes", features: Array, n_threads: int = 0) -> Array:
+    real = _precision_of(features, nodes.slopes)
+    planes = _as(np.int32, nodes.columns), _as(real, nodes.slopes), _as(real, nodes.threshold)
+    inputs = _as(real, features), *planes, _as(np.int32, nodes.left)
+    return call_handler("find_oblique_leaves", [((len(features),), np.int32)], *inputs, n_threads=n_threads)[0]
+
+
+def _node_arrays(nodes: "Nodes", real: Any) -> list[Array | None]:
+    # Converting the features would cost more than predicting a few rows does.
+    feature = nodes.feature if nodes.feature.dtype in (np.uint8, np.uint16) else _as(np.int32, nodes.feature)
+    levels = jnp.zeros((*nodes.left.shape, 0), np.int32) if nodes.levels is None else _as(np.int32, nodes.levels)
+    return [feature, _as(real, nodes.threshold), _as(np.bool_, nodes.missing_right), _as(np.int32, nodes.left), levels]
+
+
+def _precision_of(*arrays: Array) -> Any:
+    return np.float64 if any(array.dtype == np.float64 for array in arrays) else np.float32
+
+
+def _as(dtype: Any, value: Any) -> Array | None:
+    return None if value is None else jnp.asarray(value, dtype)

@@ -1,0 +1,123 @@
+"""One primitive that is a C++ kernel on a CPU, and plain JAX on other platforms and in an export."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+
+from jaxens.core.blocks import tuned_for_cpu
+from jaxens.core.mesh import divides_rows, laid_out
+from jaxens.core.programs import bounded_jit
+from jaxens.core.pytree import PyTree
+from jaxens.trees.kernels.library import kernels_enabled, target
+
+Function = Callable[..., PyTree]
+Shape = tuple[tuple[int, ...], Any]
+
+
+def expects_kernels() -> bool:
+    """Whether to arrange a fit for the kernels. Like `tuned_for_cpu`, this affects speed alone."""
+    return kernels_enabled() and tuned_for_cpu() and not divides_rows()
+
+
+def run_kernel(kernel: Function, reference: Function, *arguments: PyTree) -> PyTree:
+    """`reference(*arguments)`, by way of `kernel` where that can run. The result is a constant to autodiff.
+
+    Both functions must close over no array. `reference` is traced only if it is needed.
+    """
+    arguments = lax.stop_gradient(arguments)
+    if not kernels_enabled():
+        return reference(*arguments)
+    leaves, structure = jax.tree.flatten(arguments)
+    results, result_structure = jax.tree.flatten(jax.eval_shape(lambda *each: kernel(*each), *arguments))
+    job = _Job(kernel, reference, structure, tuple((result.shape, result.dtype) for result in results))
+    return jax.tree.unflatten(result_structure, _kernel_p.bind(*map(jnp.asarray, leaves), job=job))
+
+
+def run_differentiable_kernel(kernel: Function, reference: Function, *arguments: PyTree) -> PyTree:
+    """The same, with the derivatives of `reference`."""
+    if not kernels_enabled():
+        return reference(*arguments)
+    run = jax.custom_jvp(partial(run_kernel, kernel, reference))
+    run.defjvp(lambda primals, tangents: jax.jvp(reference, primals, tangents))
+    return run(*arguments)
+
+
+def call_handler(name: str, results: Sequence[Shape], *inputs: Array | None, **settings: int) -> Sequence[Array]:
+    """Call a handler of `bindings.cc`. It takes an empty array for None, and maps over leading axes itself."""
+    call = jax.ffi.ffi_call(target(name), [jax.ShapeDtypeStruct(*each) for each in results], vmap_method="expand_dims")
+    arrays = [np.zeros(0, np.int32) if each is None else each for each in inputs]
+    return call(*arrays, **{setting: np.int32(value) for setting, value in settings.items()})
+
+
+class _Job(NamedTuple):
+    """`mapped` has an entry for each `vmap` from the innermost out: which operands have its axis, as their first."""
+
+    kernel: Function
+    reference: Function
+    structure: Any
+    results: tuple[Shape, ...]
+    mapped: tuple[tuple[bool, ...], ...] = ()
+
+    def on_operands(self, function: Function) -> Function:
+        def flat(*operands: Array) -> list[Array]:
+            # Lowering may come inside or after a mesh's layout, but the operands are one device's own.
+            with laid_out(None):
+                return jax.tree.leaves(function(*jax.tree.unflatten(self.structure, operands)))
+
+        for flags in self.mapped:
+            flat = jax.vmap(flat, tuple(0 if flag else None for flag in flags))
+        return flat
+
+    def __repr__(self) -> str:
+        return str(getattr(self.kernel, "__name__", self.kernel))
+
+
+def _result_types(*operands: Any, job: _Job) -> list[Any]:
+    return [jax.core.ShapedArray(*result) for result in job.results]
+
+
+def _batch(operands: Sequence[Array], axes: Sequence[int | None], *, job: _Job) -> tuple[Sequence[Array], list[int]]:
+    size = next(each.shape[axis] for each, axis in zip(operands, axes, strict=True) if axis is not None)
+    moved = [each if axis is None else jnp.moveaxis(each, axis, 0) for each, axis in zip(operands, axes, strict=True)]
+    results = tuple(((size, *shape), dtype) for shape, dtype in job.results)
+    job = job._replace(results=results, mapped=(*job.mapped, tuple(axis is not None for axis in axes)))
+    return _kernel_p.bind(*moved, job=job), [0] * len(results)
+
+
+def _lower_reference(context: Any, *operands: Any, job: _Job) -> Any:
+    return mlir.lower_fun(job.on_operands(job.reference), multiple_results=True)(context, *operands)
+
+
+def _lower_for_cpu(context: Any, *operands: Any, job: _Job) -> Any:
+    # An export must run where jaxens is absent. JAX does not document this flag, so a test checks it on each version.
+    if context.module_context.lowering_parameters.for_export:
+        return _lower_reference(context, *operands, job=job)
+    return mlir.lower_fun(job.on_operands(job.kernel), multiple_results=True)(context, *operands)
+
+
+@partial(bounded_jit, static_argnames="job")
+def _run_eagerly(operands: tuple[Array, ...], job: _Job) -> Sequence[Array]:
+    results: Sequence[Array] = _kernel_p.bind(*operands, job=job)
+    return results
+
+
+def _run(*operands: Array, job: _Job) -> Sequence[Array]:
+    # Under `disable_jit` this would otherwise call itself for ever.
+    with jax.disable_jit(False):
+        return _run_eagerly(operands, job)
+
+
+_kernel_p = Primitive("jaxens_kernel")
+_kernel_p.multiple_results = True
+_kernel_p.def_impl(_run)
+_kernel_p.def_abstract_eval(_result_types)
+batching.primitive_batchers[_kernel_p] = _batch
+mlir.register_lowering(_kernel_p, _lower_reference)
+mlir.register_lowering(_kernel_p, _lower_for_cpu, platform="cpu")
