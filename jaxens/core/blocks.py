@@ -23,6 +23,17 @@ def items_per_block(item_bytes: int) -> int:
     return 1 if tuned_for_cpu() else max(1, _ACCELERATOR_BLOCK_BYTES // max(item_bytes, 1))
 
 
+@jax.custom_batching.custom_vmap
+def for_any_member(flag: Array) -> Array:
+    """`flag`, but under `vmap` whether it holds for any member. So a `cond` on it still skips work that none needs."""
+    return flag
+
+
+@for_any_member.def_vmap
+def _any_of_batch(size: int, is_mapped: list[bool], flags: Array) -> tuple[Array, bool]:
+    return for_any_member(flags.any()), False
+
+
 def even_block(n_items: int, most: int) -> int:
     """The block size of at most `most` that leaves the least over, among those that need the fewest blocks."""
     return -(-n_items // -(-n_items // most))

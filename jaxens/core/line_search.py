@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxens.core.arrays import divide, take
+from jaxens.core.blocks import for_any_member
 from jaxens.core.groups import GroupSum, Row, sum_over_all, sum_over_segments
 from jaxens.core.minimize import descend
 from jaxens.core.one_score import AllScores, OneScore
@@ -35,11 +36,18 @@ class LineSearch(Struct):
 
     def leaf_steps(self, weights: Array, leaf: Array, n_leaves: int, l2: Array) -> Array:
         """One step for each leaf."""
-        terms = jnp.stack([weighted(self.gradient, weights), weighted(self.curvature, weights), weights], 1)
-        gradient, curvature, weight = segment_totals(terms, leaf, n_leaves).T
+        return self._leaf_steps_and_totals(weights, leaf, n_leaves, l2, [])[0]
+
+    def _leaf_steps_and_totals(
+        self, weights: Array, leaf: Array, n_leaves: int, l2: Array, others: list[Array]
+    ) -> tuple[Array, list[Array]]:
+        """The steps, each leaf's weight, and its weighted sum of each of `others`, all from one pass over the rows."""
+        terms = [weighted(term, weights) for term in (self.gradient, self.curvature, *others)]
+        weight, gradient, curvature, *totals = segment_totals(jnp.stack([weights, *terms], 1), leaf, n_leaves).T
         newton = divide(-gradient, curvature + l2 * divide(total(curvature), total(weight)))
         group_sum = sum_over_segments(self.rows, weights, leaf, n_leaves)
-        return self._confirm(group_sum, newton, gradient, shrink=divide(weight, weight + l2))
+        is_proven = self._must_lower_loss(newton, gradient, curvature)
+        return self._confirm(group_sum, newton, gradient, divide(weight, weight + l2), is_proven), [weight, *totals]
 
     def multiplier(self, weights: Array, direction: Array, *, is_newton_step: bool) -> Array:
         """The factor on a whole learner's predictions."""
@@ -47,16 +55,39 @@ class LineSearch(Struct):
         curvature = total(weighted(self.curvature * direction**2, weights)).sum()[None]
         newton = jnp.ones_like(gradient) if is_newton_step else divide(-gradient, curvature)
         group_sum = sum_over_all(self.rows._replace(slope=direction), weights)
-        return self._confirm(group_sum, newton, gradient, shrink=jnp.ones_like(gradient))[0]
+        return self._confirm(group_sum, newton, gradient, jnp.ones_like(gradient), None)[0]
 
-    def _confirm(self, group_sum: GroupSum, newton: Array, gradient: Array, shrink: Array) -> Array:
+    def _must_lower_loss(self, newton: Array, gradient: Array, curvature: Array) -> Array | None:
+        """Where a leaf's sums alone show that `_lowers_loss` holds, or None if the loss gives no such bound.
+
+        If the curvature grows at most as `exp(|step|)`, a step `t` changes the loss by at most
+        `gradient * t + curvature * (exp(|t|) - |t| - 1)` (Bach 2010, on self-concordance).
+        """
+        if not self.loss.whole._is_self_concordant:
+            return None
+        size = jnp.abs(jnp.minimum(self.rate, 1) * newton)
+        # The bound, divided by the step's size. The series is an upper bound too, and does not cancel.
+        excess = jnp.where(size < 1, size / 2 + size**2 / 4, (jnp.exp(size) - size - 1) / jnp.maximum(size, 1))
+        return curvature * excess <= (1 - _SUFFICIENT_DECREASE) * jnp.abs(gradient)
+
+    def _confirm(
+        self, group_sum: GroupSum, newton: Array, gradient: Array, shrink: Array, is_proven: Array | None
+    ) -> Array:
         if self.loss.whole.quadratic:
             return newton
-        confirmed = ~self.flat & self._lowers_loss(group_sum, newton, gradient)
-        wanted = ~confirmed & (gradient != 0)
-        found = shrink * descend(self.loss, group_sum, -gradient, wanted)
-        # A failed Newton step went too far, so it still bounds the search, which may find no minimum at all.
-        return jnp.where(wanted & (self.flat | (jnp.abs(found) < jnp.abs(newton))), found, newton)
+
+        def search(is_confirmed: Array) -> Array:
+            wanted = (self.flat | ~is_confirmed) & (gradient != 0)
+            found = shrink * descend(self.loss, group_sum, -gradient, wanted)
+            # A failed Newton step went too far, so it still bounds the search, which may find no minimum at all.
+            return jnp.where(wanted & (self.flat | (jnp.abs(found) < jnp.abs(newton))), found, newton)
+
+        if is_proven is None:
+            return search(self._lowers_loss(group_sum, newton, gradient))
+        is_in_doubt = for_any_member(self.flat | ~is_proven.all())
+        return lax.cond(
+            is_in_doubt, lambda: search(is_proven | self._lowers_loss(group_sum, newton, gradient)), lambda: newton
+        )
 
     def _lowers_loss(self, group_sum: GroupSum, newton: Array, gradient: Array) -> Array:
         def change(step: Array, row: Row) -> Array:
@@ -73,9 +104,15 @@ class LineSearch(Struct):
 class JointLineSearch(LineSearch):
     """The same along all the scores at once. `gradient` and `curvature`, the Hessian's diagonal, have a column each."""
 
-    def leaf_steps(self, weights: Array, leaf: Array, n_leaves: int, l2: Array) -> Array:
-        terms = self.gradient, self.curvature, jnp.ones_like(weights)[:, None]
-        gradient, curvature, weight = (segment_totals(weighted(term, weights), leaf, n_leaves) for term in terms)
+    def _leaf_steps_and_totals(
+        self, weights: Array, leaf: Array, n_leaves: int, l2: Array, others: list[Array]
+    ) -> tuple[Array, list[Array]]:
+        totals = segment_totals(weighted(jnp.stack([jnp.ones_like(weights), *others], 1), weights), leaf, n_leaves)
+        return self._joint_steps(weights, leaf, totals[:, :1], l2), list(totals.T)
+
+    def _joint_steps(self, weights: Array, leaf: Array, weight: Array, l2: Array) -> Array:
+        n_leaves, terms = len(weight), (self.gradient, self.curvature)
+        gradient, curvature = (segment_totals(weighted(term, weights), leaf, n_leaves) for term in terms)
         newton = divide(-gradient, curvature + l2 * divide(total(curvature), total(weight))[None])
         group_sum = sum_over_segments(self.rows._replace(slope=take(newton, leaf)), weights, leaf, n_leaves)
         slope = jnp.sum(gradient * newton, 1)

@@ -41,6 +41,8 @@ class Loss(Recipe, abc.ABC):
     predicts_spread: ClassVar[bool] = False
     keeps_integer_targets: ClassVar[bool] = False
     domain: ClassVar[str] = "finite"
+    # Along each score it is convex, and the third derivative is no larger than the second.
+    _is_self_concordant: ClassVar[bool] = False
 
     @abc.abstractmethod
     def __call__(self, score: Array, y: PyTree) -> Array:

@@ -32,12 +32,12 @@ def fit_leaves(data: Data, loss: Loss, leaf: Array, n_leaves: int, l2: Array) ->
     In a boosting round the prediction is a step, which `l2` shrinks towards 0. Otherwise it minimises the loss of the
     leaf's rows, and `l2` pools it with that much weight of the whole tree's prediction.
     """
-    rows = Row(data.y, data.offset)
-    pulls = [jnp.ones_like(data.weights)] + ([] if data.curvature is None else [data.curvature])
-    sums = segment_totals(weighted(jnp.stack(pulls, 1), data.weights), leaf, n_leaves)
-    weights, curvatures = sums[:, 0], None if data.curvature is None else sums[:, 1]
+    rows, factors = Row(data.y, data.offset), [] if data.curvature is None else [data.curvature]
     if data.line_search is not None:
-        return data.line_search.leaf_steps(data.weights, leaf, n_leaves, l2), weights, curvatures
+        steps, totals = data.line_search._leaf_steps_and_totals(data.weights, leaf, n_leaves, l2, factors)
+        return steps, totals[0], totals[1] if factors else None
+    sums = segment_totals(weighted(jnp.stack([jnp.ones_like(data.weights), *factors], 1), data.weights), leaf, n_leaves)
+    weights, curvatures = sums[:, 0], sums[:, 1] if factors else None
     group_sum = sum_over_segments(rows, data.weights_with_curvature(), leaf, n_leaves)
     values = best_constants(loss, group_sum, data.y, data.offset is not None, as_scores=False)
     whole = jnp.broadcast_to(loss.pool(values, jnp.where(weights.max() > 0, weights, 1)), values.shape)

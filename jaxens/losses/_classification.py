@@ -26,10 +26,13 @@ class Binary(ClassificationLoss):
 class Logistic(Binary):
     score_per_margin = 2.0
     smooth = True
+    _is_self_concordant = True
     domain = "from 0 to 1 (for more than two classes, use softmax)"
 
     def __call__(self, score: Array, y: Array) -> Array:
-        return _softplus(score) - y * score
+        # `softplus(score) - y * score` would round a confident row's loss away.
+        is_positive = score > 0
+        return jnp.where(is_positive, 1 - y, -y) * score + jnp.log1p(jnp.exp(jnp.where(is_positive, -score, score)))
 
     def admits(self, y: Array) -> Array:
         return (y >= 0) & (y <= 1)
@@ -80,6 +83,7 @@ class Hinge(Binary):
 class Softmax(ClassificationLoss):
     smooth = True
     couples_by_logsumexp = True
+    _is_self_concordant = True
     domain = "a whole number from 0 to n_classes - 1"
 
     n_classes: int | None = static()

@@ -16,6 +16,7 @@ MEAN_FLOOR = 1e-30
 
 class LogLink(Loss):
     smooth = True
+    _is_self_concordant = True
     domain = "finite and not negative"
 
     @property
