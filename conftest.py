@@ -4,8 +4,8 @@ import gc
 import importlib.metadata
 import os
 
-# The suite's time is mostly compilation, which these flags make 3 times faster. XLA_FLAGS="" turns them off.
-if importlib.metadata.version("jaxlib").startswith("0.10."):
+# The suite's time is mostly compilation, which these flags make 3 times faster. CI also runs the core without.
+if importlib.metadata.version("jaxlib").startswith("0.10.") and os.environ.get("JAXENS_TEST_XLA_DEFAULTS") != "1":
     os.environ.setdefault(
         "XLA_FLAGS",
         "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false "

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxens.core.blocks import map_in_blocks
+from jaxens.core.blocks import for_any_member, map_in_blocks, map_row_blocks
 from jaxens.core.data import Data
 from jaxens.core.loss import Loss
 from jaxens.core.mesh import by_row
@@ -74,6 +74,11 @@ class Learner(Recipe, abc.ABC):
         """Whether `fit` can leave rows on the devices of a mesh. If not, such a fit is refused."""
         return False
 
+    @property
+    def _uses_kernels(self) -> bool:
+        """Whether C++ kernels do the work here: they share a `vmap` among threads, and `_add_each` is one call."""
+        return False
+
     def continuing(self, earlier: "Learner", params: PyTree) -> tuple["Learner", "Learner"]:
         """For `init=`, a learner that goes on from the `params` of one of this class, and one for the whole result."""
         raise TypeError(
@@ -98,6 +103,21 @@ class Learner(Recipe, abc.ABC):
     def predict_each(self, stacked_params: PyTree, X: Array) -> Array:
         """`predict` for each of a stack of parameters: shape (members, rows, ...)."""
         return map_in_blocks(lambda params: self.predict(params, X), stacked_params, 8 * count_bytes(X))
+
+    def _add_each(self, stacked_params: PyTree, factors: Array, start: Array, X: Array) -> Array:
+        """`start` plus each member's predictions times its factor, in order. A factor of 0 leaves a member out.
+
+        `factors` is (rounds, members of a round), and a round's members predict equal parts of `start`.
+        """
+
+        def of_block(X: Array) -> Array:
+            predictions = self.predict_each(stacked_params, X).reshape(*factors.shape, len(X), -1)
+            steps = jnp.where(factors[..., None, None] == 0, jnp.nan_to_num(predictions), predictions)
+            steps = (steps * factors[..., None, None]).swapaxes(1, 2).reshape(len(factors), len(X), *start.shape)
+            first = jnp.broadcast_to(start.astype(jnp.result_type(start, steps)), steps.shape[1:])
+            return lax.scan(lambda so_far, step: (so_far + step, None), first, steps)[0]
+
+        return map_row_blocks(of_block, X, len(factors) * start.size)
 
     def select_columns(self, prepared: PyTree, columns: Array, narrowed: Data) -> PyTree:
         """What `prepare` gives for `narrowed`, the data with only the given columns."""
@@ -157,11 +177,17 @@ def scan_until(
     """Scan `step(state, index)`, which gives a state and a piece. Once done, the state stays and pieces are zeros."""
     run = jax.jit(step)
 
-    def skip(state: PyTree, index: Array) -> tuple[PyTree, PyTree]:
-        return state, jax.tree.map(jnp.zeros_like, run.eval_shape(state, index)[1])
-
     def step_unless_done(state: PyTree, index: Array) -> tuple[PyTree, PyTree]:
-        return lax.cond(is_done(state) | (index < 0), skip, run, state, index)
+        is_active = ~(is_done(state) | (index < 0))
+
+        def skip() -> tuple[PyTree, PyTree]:
+            return state, jax.tree.map(jnp.zeros_like, run.eval_shape(state, index)[1])
+
+        def advance() -> tuple[PyTree, PyTree]:
+            # Under `vmap`, members that are done wait here for the others.
+            return jax.tree.map(partial(jnp.where, is_active), run(state, index), skip())
+
+        return lax.cond(for_any_member(is_active), advance, skip)
 
     def scan(step: Callable[[PyTree, Array], PyTree], state: PyTree, indices: Array) -> tuple[PyTree, PyTree]:
         return lax.scan(jax.checkpoint(step, prevent_cse=False), state, indices)

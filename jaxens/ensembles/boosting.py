@@ -12,7 +12,6 @@ from jax import Array, lax
 
 from jaxens.core import settings
 from jaxens.core.arrays import pad_rows, per_row
-from jaxens.core.blocks import map_row_blocks
 from jaxens.core.data import Data
 from jaxens.core.learner import (
     Learner,
@@ -27,6 +26,7 @@ from jaxens.core.learner import (
 from jaxens.core.line_search import LineSearch
 from jaxens.core.loss import Loss
 from jaxens.core.one_score import OneScore, Turn, take_turns
+from jaxens.core.programs import bounded_jit
 from jaxens.core.pytree import PyTree, static
 from jaxens.core.settings import Number
 from jaxens.core.splicing import check_same_kind
@@ -211,12 +211,12 @@ class Boosting(Wrapper, SteppedLearner):
         return params.loss.inverse_link(self.predict_scores(params, X, params.loss))
 
     def predict_scores(self, params: FittedRounds, X: Array, loss: Loss) -> Array:
-        def score_block(X: Array) -> Array:
-            # In training's order: a step too small to move a score recurs every round, and must not add up.
-            start = jnp.broadcast_to(params.start, (len(X), *params.start.shape))
-            return lax.scan(lambda so_far, step: (so_far + step, None), start, self._increments(params, X))[0]
-
-        return map_row_blocks(score_block, X, len(params.stored_step_sizes) * params.start.size)
+        step_sizes = params.stored_step_sizes
+        # A step size that is NaN spoils the scores even if its round is not kept.
+        is_kept = (jnp.arange(len(step_sizes)) < params.best_round)[:, None]
+        factors = jnp.where(is_kept | jnp.isnan(step_sizes), step_sizes, 0)
+        # In training's order: a step too small to move a score recurs every round, and must not add up.
+        return self.learner._add_each(_flat_members(params), factors, params.start, X)
 
     def predict_members(self, params: FittedRounds, X: Array) -> Array:
         """What each round adds to the scores."""
@@ -227,11 +227,15 @@ class Boosting(Wrapper, SteppedLearner):
 
     def _increments(self, params: FittedRounds, X: Array) -> Array:
         step_sizes = params.stored_step_sizes
-        members = jax.tree.map(lambda leaf: leaf.reshape(step_sizes.size, *leaf.shape[2:]), params.members)
-        predictions = self.learner.predict_each(members, X).reshape(*step_sizes.shape, len(X), -1)
+        predictions = self.learner.predict_each(_flat_members(params), X).reshape(*step_sizes.shape, len(X), -1)
         is_kept = per_row(jnp.arange(len(step_sizes)) < params.best_round, predictions)
         increments = jnp.where(is_kept, predictions, 0) * step_sizes[..., None, None]
         return increments.swapaxes(1, 2).reshape(len(step_sizes), len(X), *params.start.shape)
+
+
+def _flat_members(params: FittedRounds) -> PyTree:
+    """One stack of all the rounds' members."""
+    return jax.tree.map(lambda leaf: leaf.reshape(params.stored_step_sizes.size, *leaf.shape[2:]), params.members)
 
 
 def _as_one_member(
@@ -261,7 +265,7 @@ def _is_stuck(params: FittedRounds, data: Data) -> bool:
     return bool(is_flat and 0 < step_sizes.max() < 1 and data.has_varied_targets())
 
 
-@partial(jax.jit, static_argnames="n_rounds")
+@partial(bounded_jit, static_argnames="n_rounds")
 def _settle(state: _State, step_sizes: Array, losses: list[Array], n_rounds: int) -> tuple[Array, Array, list[Array]]:
     """Silence the rounds after the best, and blank the losses of those not run."""
     index = jnp.arange(n_rounds)

@@ -14,6 +14,7 @@ from jaxens.core.data import Data
 from jaxens.core.learner import Learner, SteppedLearner, checked_learner, factory
 from jaxens.core.loss import Loss
 from jaxens.core.mesh import by_member
+from jaxens.core.programs import bounded_jit
 from jaxens.core.pytree import PyTree, Struct, count_bytes, static
 from jaxens.core.splicing import check_same_kind, splice
 from jaxens.ensembles import ballots
@@ -46,7 +47,7 @@ class FittedMembers(Struct):
         in_bag = (self.in_bag[:, row // 8] >> (7 - row % 8).astype(jnp.uint8)[None]) & 1
         return self.member_weights[:, None] * (1 - in_bag)
 
-    @jax.jit
+    @bounded_jit
     def followed_by(self, later: "FittedMembers") -> "FittedMembers":
         # If the rows are not the same, these members may have seen any of them.
         unknown = jnp.full((len(self.in_bag), later.in_bag.shape[1]), 255, jnp.uint8)
@@ -101,6 +102,12 @@ class Replicate(Wrapper, SteppedLearner):
         self.learner.review(params.members, data, loss)
 
     def predict(self, params: FittedMembers, X: Array) -> Array:
+        weights, loss = params.member_weights, params.loss
+        if self.combine == "mean" and type(loss).pool is Loss.pool and self.learner._uses_kernels:
+            return (
+                self.learner._add_each(params.members, weights[:, None], jnp.zeros(loss.score_shape), X) / weights.sum()
+            )
+
         def predict_block(X: Array) -> Array:
             return ballots.count(self.combine, self._ballots(params, X), params.member_weights, params.loss)
 

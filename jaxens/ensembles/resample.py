@@ -40,6 +40,9 @@ class Resample(View):
     def predict_each(self, stacked_params: PyTree, X: Array) -> Array:
         return self.learner.predict_each(stacked_params, X)
 
+    def _add_each(self, stacked_params: PyTree, factors: Array, start: Array, X: Array) -> Array:
+        return self.learner._add_each(stacked_params, factors, start, X)
+
     def unwrap(self, params: PyTree, X: Array) -> tuple[Learner, PyTree, Array]:
         return self.learner.unwrap(params, X)
 

@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxens.core.arrays import next_power_of_two
 from jaxens.core.loss import Loss
+from jaxens.core.programs import bounded_jit
 from jaxens.core.pytree import PyTree
 from jaxens.core.splicing import splice, splice_history
 from jaxens.core.trimming import Trimmable, generalize
@@ -52,7 +53,7 @@ class FittedRounds(Trimmable):
     def generalized(self) -> Self:
         return self.replace(members=generalize(self.members))
 
-    @jax.jit
+    @bounded_jit
     def followed_by(self, later: "FittedRounds") -> "FittedRounds":
         """With `later`'s rounds after the best of these."""
         at, pair = self.best_round, (self, later)

@@ -62,6 +62,10 @@ class View(Wrapper):
         """This learner's parameters, from the inner learner's."""
         return params
 
+    @property
+    def _uses_kernels(self) -> bool:
+        return self.learner._uses_kernels
+
     def _around(self, earlier: Any, params: PyTree, **kept: PyTree) -> tuple[Learner, Learner]:
         """`continuing`, from the inner learner's parameters and what must be `kept` of the view."""
         fitting, whole = continuing(self.learner, earlier.learner, params)

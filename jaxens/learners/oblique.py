@@ -1,5 +1,7 @@
 """Trees that split on linear combinations of columns."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -15,7 +17,7 @@ from jaxens.core.settings import FeatureCount, Number
 from jaxens.learners.leaves import check_leaf_values
 from jaxens.learners.tree import GrownTree, check_table, tree_settings
 from jaxens.trees.binning import Bins, bin_features
-from jaxens.trees.problem import Oblique
+from jaxens.trees.problem import Oblique, Problem
 from jaxens.trees.table import FittedTree
 from jaxens.trees.traverse import find_oblique_leaves
 
@@ -40,19 +42,21 @@ class ObliqueTree(GrownTree):
         features = scaler.features(data.X)
         return scaler, features, bin_features(features, data.weights, self.n_bins)
 
-    def fit(self, key: Array, prepared: tuple[Scaler, Array, Bins], data: Data, loss: Loss) -> FittedOblique:
-        scaler, features, own_bins = prepared
-        data, loss = data.uncoupled(loss)
+    def problem(self, key: Array, prepared: Any, data: Data, loss: Loss) -> Problem:
+        _, features, own_bins = prepared
         n_columns = features.shape[1]
         if self.max_features is not None:
             n_columns = settings.features_drawn(self.max_features, data.X.shape[1])
         n_candidates = 1 + self.n_projections + n_columns
         codes = jnp.zeros((len(features), n_candidates), np.min_scalar_type(self.n_bins))
         # With an odd number of bins, the mean is not an edge.
-        bins = Bins(codes, jnp.zeros((n_candidates, 1 + (self.n_bins | 1))), codes[:0].T, may_be_missing=False)
-        problem = self.replace(max_features=None).problem(key, bins, data, loss)
-        problem = problem.replace(oblique=Oblique(features, own_bins, n_columns, self.n_projections))
-        return FittedOblique(scaler, self.grow(problem, data)[0])
+        bins = Bins(codes, jnp.zeros((n_candidates, 1 + (self.n_bins | 1))), may_be_missing=False)
+        problem = GrownTree.problem(self.replace(max_features=None), key, bins, data, loss)
+        return problem.replace(oblique=Oblique(features, own_bins, n_columns, self.n_projections))
+
+    def fit(self, key: Array, prepared: tuple[Scaler, Array, Bins], data: Data, loss: Loss) -> FittedOblique:
+        data, loss = data.uncoupled(loss)
+        return FittedOblique(prepared[0], self.grow(self.problem(key, prepared, data, loss), data)[0])
 
     def review(self, params: FittedOblique, data: Data, loss: Loss) -> None:
         check_leaf_values(params.tree.leaf_values, loss)

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import jax
@@ -12,12 +11,13 @@ from jax import Array, lax
 
 from jaxens.core import settings
 from jaxens.core.arrays import check_width, take
-from jaxens.core.blocks import CPU_BLOCK_VALUES
+from jaxens.core.blocks import CPU_BLOCK_VALUES, tuned_for_cpu
 from jaxens.core.data import Data
 from jaxens.core.groups import Row
 from jaxens.core.kinds import Column
 from jaxens.core.learner import Learner, factory
 from jaxens.core.loss import Loss
+from jaxens.core.mesh import divides_rows, layout_of
 from jaxens.core.pytree import static
 from jaxens.core.settings import FeatureCount, Number
 from jaxens.core.sums import weighted_mean_or_zero
@@ -33,6 +33,8 @@ from jaxens.learners.leaves import LeafLearner, check_leaf_values, fit_leaves
 from jaxens.trees.binning import Bins, bin_features
 from jaxens.trees.constraints import MAX_MONOTONE_DEPTH, made_monotone
 from jaxens.trees.grow import grow
+from jaxens.trees.kernels import calls
+from jaxens.trees.kernels.primitive import expects_kernels, run_differentiable_kernel
 from jaxens.trees.problem import MAX_ROWS, Categories, Problem, has_fixed_targets
 from jaxens.trees.reduced import sampled, sketched
 from jaxens.trees.selection import Selector, heap_selector
@@ -55,6 +57,10 @@ class GrownTree(LeafLearner):
     n_bins: int = static(default=255)
     depth_limit: Array | None = None
 
+    @property
+    def _uses_kernels(self) -> bool:
+        return expects_kernels()
+
     def warn_about(self, weights: Array, loss: Loss) -> None:
         least, whole = float(self._min_leaf_weight(loss)), float(weights.sum())
         if whole < 2 * least * (1 - 1e-6) and np.count_nonzero(weights) >= max(2, 2 * least):
@@ -71,7 +77,7 @@ class GrownTree(LeafLearner):
         return grow(problem)
 
     def grow(self, problem: Problem, data: Data) -> tuple[FittedTree, Array]:
-        """The tree, and the leaf of each row of positive weight."""
+        """The tree, and each row's leaf, as far as `problem.routes_all_rows` asks."""
         nodes, leaf = self.structure(problem)
         n_leaves = (len(nodes.left) + 1) // 2
         return FittedTree(nodes, *fit_leaves(data, problem.loss, leaf, n_leaves, jnp.asarray(self.l2))), leaf
@@ -97,8 +103,7 @@ class GrownTree(LeafLearner):
             n_drawn=settings.features_drawn(self.max_features, bins.n_features),
         )
         if data.curvature is None and has_fixed_targets(loss, rows):
-            targets = jax.vmap(partial(problem.target, None))(rows)
-            return problem.replace(prior=weighted_mean_or_zero(targets, data.weights))
+            return problem.replace(prior=weighted_mean_or_zero(problem.fixed_targets(), data.weights))
         return problem
 
 
@@ -153,7 +158,10 @@ class Tree(GrownTree):
         searched = problem if self.sketch_size is None else sketched(problem, self.sketch_size)
         if self.search_fraction is None:
             return grow(searched)
-        nodes = grow(sampled(searched, self.search_fraction))[0]
+        if expects_kernels() or divides_rows():
+            # The kernels skip rows of weight 0, and gathering would move rows between devices.
+            return grow(sampled(searched, self.search_fraction, gathers=False).replace(routes_all_rows=True))
+        nodes = grow(sampled(searched, self.search_fraction, gathers=True).replace(routes_all_rows=False))[0]
         return nodes, find_binned_leaves(nodes, problem.bins)
 
     def review(self, params: FittedTree, data: Data, loss: Loss) -> None:
@@ -165,10 +173,7 @@ class Tree(GrownTree):
 
     def fit_predict(self, key: Array, prepared: Bins, data: Data, loss: Loss) -> tuple[FittedTree, Array]:
         data, loss = data.uncoupled(loss)
-        fitted, leaf = self.grow(self.problem(key, prepared, data, loss), data)
-        if fitted.nodes.heap_depth is None and self.search_fraction is None:
-            # The work queue never visits rows of weight 0.
-            leaf = lax.cond(data.weights.min() > 0, lambda: leaf, lambda: find_leaves(fitted.nodes, data.X))
+        fitted, leaf = self.grow(self.problem(key, prepared, data, loss).replace(routes_all_rows=True), data)
         return fitted, take(fitted.leaf_values, leaf)
 
     def predict(self, params: FittedTree, X: Array) -> Array:
@@ -184,8 +189,20 @@ class Tree(GrownTree):
         # Many trees in one kernel are enough work for XLA to share among the cores.
         return lax.map(*selector, batch_size=max(1, CPU_BLOCK_VALUES // len(X)))
 
+    def _add_each(self, stacked_params: FittedTree, factors: Array, start: Array, X: Array) -> Array:
+        if layout_of("rows") is not None or not tuned_for_cpu():
+            return super()._add_each(stacked_params, factors, start, X)
+        check_width(X, stacked_params.nodes.n_features)
+        return run_differentiable_kernel(_add_in_kernel, Learner._add_each, self, stacked_params, factors, start, X)
+
     def selector(self, trees: FittedTree, X: Array) -> Selector | None:
         return heap_selector(trees, X)
+
+
+def _add_in_kernel(_: Tree, trees: FittedTree, factors: Array, start: Array, X: Array) -> Array:
+    values = trees.leaf_values.reshape(*trees.leaf_weights.shape, -1)
+    sums = calls.add_leaves(trees.nodes, values, factors.ravel(), start.reshape(factors.shape[1], -1), X)
+    return sums.reshape(X.shape[0], *start.shape)
 
 
 def check_table(X: Array) -> None:

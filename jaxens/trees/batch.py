@@ -161,11 +161,15 @@ def search(batch: Batch, local: PyTree, groups: Array | None = None) -> Verdict:
     def survey(chunk: Chunk) -> Array:
         return problem.survey(take_rows(problem.curvature, chunk.row), targets(chunk), take(first, chunk.slot))
 
-    scale, is_mixed = Scale.and_mixedness(batch.total(survey))
+    if problem.tree_scale is None:
+        scale, is_mixed = Scale.and_mixedness(batch.total(survey))
+    else:
+        scale = Scale(*(jnp.full(batch.n_slots, unit) for unit in problem.tree_scale))
+        is_mixed = nodes.size_on_all_shards > 0
     features, floor = _draw_features(problem, nodes)
 
     def codes_and_stats(chunk: Chunk) -> tuple[Array, Array]:
-        centred = problem.centred(targets(chunk), take(first, chunk.slot))
+        centred = targets(chunk) if problem.shares_scale else problem.centred(targets(chunk), take(first, chunk.slot))
         curvature = take_rows(problem.curvature, chunk.row)
         stats = problem.quantize(batch.weights(chunk), curvature, centred, take_rows(scale, chunk.slot))
         if problem.draws_features:
@@ -176,7 +180,7 @@ def search(batch: Batch, local: PyTree, groups: Array | None = None) -> Verdict:
     if batch.pairwise:
         by_node = codes_and_stats(batch.chunk(batch.order, starts, 0))
         codes, stats = (rows.reshape(batch.n_slots, -1, rows.shape[1]).transpose(1, 2, 0) for rows in by_node)
-        codes, stats = lax.optimization_barrier((codes, stats[:, : problem.n_stats]))
+        codes, stats = lax.optimization_barrier((codes, stats))
         if problem.categories is not None:
             codes, ranking = lax.optimization_barrier(
                 levels.ranked_rows(problem, codes, stats, scale.weight, features.T)
@@ -189,8 +193,8 @@ def search(batch: Batch, local: PyTree, groups: Array | None = None) -> Verdict:
             codes, stats = codes_and_stats(chunk)
             return histogram.accumulate(table, codes, chunk.slot, stats)
 
-        empty = histogram.empty_table(problem.bins.width, problem.n_drawn, batch.n_slots, problem.padded_stats)
-        sums = add_shards(histogram.prefix_sums(batch.fold(add_chunk, empty), problem.n_stats))
+        empty = histogram.empty_table(problem.bins.width, problem.n_drawn, batch.n_slots, problem.n_stats)
+        sums = add_shards(histogram.prefix_sums(batch.fold(add_chunk, empty)))
         if problem.categories is not None:
             sums, ranking = levels.ranked_sums(
                 problem, sums, scale.weight, features.T if problem.draws_features else None

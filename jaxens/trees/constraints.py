@@ -1,12 +1,13 @@
 """Monotone and interaction constraints."""
 
+from functools import partial
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxens.core.arrays import divide, take
+from jaxens.core.programs import bounded_jit
 from jaxens.core.sums import segment_totals
 from jaxens.trees.ancestry import Ancestry
 from jaxens.trees.problem import Problem
@@ -40,7 +41,7 @@ class _Climb(NamedTuple):
     depth: Array
 
 
-@jax.jit(static_argnames="max_depth")
+@partial(bounded_jit, static_argnames="max_depth")
 def made_monotone(tree: FittedTree, signs: Array, max_depth: int) -> FittedTree:
     """Clip the leaves so that, under each constrained split, none on the low side is above one on the high side.
 

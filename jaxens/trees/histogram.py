@@ -12,20 +12,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxens.core.arrays import add_rows, next_power_of_two, pad_rows, take, take_cells, true_positions
-from jaxens.core.blocks import even_block
+from jaxens.core.arrays import add_rows, next_power_of_two, pad_rows
 from jaxens.trees.binning import Bins
 
 _GPU_CELLS = 2**20
 _TPU_BLOCK_VALUES = 2**24
-_MOST_LANES = 32
 
 
 def empty_table(n_bins: int, n_features: int, n_nodes: int, n_stats: int) -> Array:
     return jnp.zeros((n_bins, n_features, n_nodes, n_stats), jnp.int32)
 
 
-@jax.jit
 def accumulate(table: Array, codes: Array, nodes: Array, stats: Array) -> Array:
     """`table` (bins, features, nodes, stats) plus the rows: `codes` (rows, features), `stats` (rows, stats)."""
     return lax.platform_dependent(
@@ -33,15 +30,11 @@ def accumulate(table: Array, codes: Array, nodes: Array, stats: Array) -> Array:
     )
 
 
-@partial(jax.jit, static_argnames="n_nodes")
 def of_counted_rows(bins: Bins, nodes: Array, stats: Array, counted: Array, n_used: Array, n_nodes: int) -> Array:
-    """A new table of only the `counted` rows, whose nodes are below `n_used`. Both node counts are powers of two."""
-    cpu, default = (partial(back_end, n_nodes=n_nodes) for back_end in (gather_and_scatter, mask_and_spread))
-    return lax.platform_dependent(bins, nodes, stats, counted, n_used, cpu=cpu, default=default)
+    """A new table of only the `counted` rows, whose nodes are below `n_used`. Both node counts are powers of two.
 
-
-def mask_and_spread(bins: Bins, nodes: Array, stats: Array, counted: Array, n_used: Array, n_nodes: int) -> Array:
-    """For accelerators. Near the root most of the table is idle, and serves as more copies against contention."""
+    Near the root most of the table is idle, and serves as more copies against contention.
+    """
     spread = (jnp.arange(len(nodes), dtype=jnp.int32) * n_used + nodes) & (n_nodes - 1)
     empty = empty_table(bins.width, bins.n_features, n_nodes, stats.shape[1])
     table = accumulate(empty, bins.codes, spread, jnp.where(counted[:, None], stats, 0))
@@ -50,51 +43,6 @@ def mask_and_spread(bins: Bins, nodes: Array, stats: Array, counted: Array, n_us
         folded = jnp.where((node < step)[None, None, :, None], table + jnp.roll(table, -step, 2), 0)
         table = jnp.where(step >= n_used, folded, table)
     return table
-
-
-def gather_and_scatter(bins: Bins, nodes: Array, stats: Array, counted: Array, n_used: Array, n_nodes: int) -> Array:
-    """For CPUs: gather the counted rows in chunks, so that work follows their number, and scatter in lanes.
-
-    One scatter uses one core, and XLA shares out work only when 10 operations are ready. So each feature of a group
-    has a table of its own. On two cores this is 1.5 times faster.
-    """
-    n_rows, n_stats, per_word = len(nodes), stats.shape[1], bins.codes_per_word
-    chunk = even_block(n_rows, min(max(n_rows // 8, 256), 2**14))
-    n_words = even_block(len(bins.words), _MOST_LANES // per_word)
-    n_lanes = min(n_words * per_word, bins.n_features)
-    positions, count = true_positions(counted, math.ceil(n_rows / chunk) * chunk)
-
-    # Adds to one cell wait for each other, so near the root idle nodes hold copies. That saves 7% on real columns.
-    entry, part = jnp.arange(chunk, dtype=jnp.int32), max(n_nodes // 4, 1)
-    stride = jnp.where(n_used <= part, part, 0)
-
-    def add_copies(table: Array) -> Array:
-        first, *others = jnp.unstack(table.reshape(-1, n_nodes // part, part * n_stats), axis=1)
-        return jnp.pad(sum(others, first), [(0, 0), (0, (n_nodes - part) * n_stats)]).reshape(table.shape)
-
-    def of_group(first_word: Array | int) -> Array:
-        def add_chunk(index: Array, lanes: list[Array]) -> list[Array]:
-            rows = lax.dynamic_slice_in_dim(positions, index * chunk, chunk, allow_negative_indices=False)
-            is_real = index * chunk + entry < count
-            rows = jnp.where(is_real, rows, entry)
-            own_stats = jnp.where(is_real[:, None], take(stats, rows), 0)
-            node = (take(nodes, rows) + entry * stride).astype(jnp.uint32)
-            # One gather fetches several features, and costs as much as a scatter.
-            last = len(bins.words) - 1
-            words = [take_cells(bins.words, jnp.minimum(first_word + word, last), rows) for word in range(n_words)]
-            codes = [bins.code_in(words[lane // per_word], lane % per_word) for lane in range(n_lanes)]
-            cells = [code * n_nodes + (node & (n_nodes - 1)) for code in codes]
-            return [add_rows(lane, index, own_stats) for lane, index in zip(lanes, cells, strict=True)]
-
-        lanes = [jnp.zeros((bins.width * n_nodes, n_stats), jnp.int32)] * n_lanes
-        lanes = lax.fori_loop(0, (count + chunk - 1) // chunk, add_chunk, lanes)
-        table = jnp.concatenate([lane.reshape(bins.width, n_nodes * n_stats) for lane in lanes], 1)
-        return lax.cond(stride > 0, add_copies, lambda table: table, table)
-
-    if n_lanes == bins.n_features:
-        return of_group(0).reshape(bins.width, n_lanes, n_nodes, n_stats)
-    groups = lax.map(of_group, jnp.arange(0, len(bins.words), n_words))
-    return groups.swapaxes(0, 1).reshape(bins.width, -1, n_nodes, n_stats)[:, : bins.n_features]
 
 
 def scatter_by_feature(table: Array, codes: Array, nodes: Array, stats: Array) -> Array:
@@ -148,20 +96,12 @@ def one_hot_matmul(table: Array, codes: Array, nodes: Array, stats: Array) -> Ar
     return lax.scan(add_block, table, (blocks[0], blocks[1], blocks[2]))[0]
 
 
-def prefix_sums(table: Array, n_stats: int) -> Array:
-    """Running sums over the bins of the first `n_stats` statistics: shape (bins, stats, features, nodes)."""
-    n_bins, n_features, n_nodes, _ = table.shape
+def prefix_sums(table: Array) -> Array:
+    """Running sums over the bins: shape (bins, stats, features, nodes)."""
 
     def scan_over_bins(table: Array) -> Array:
-        # 4 times faster on CPU than `cumsum`.
-        def add_bin(before: Array, here: Array) -> tuple[Array, Array]:
-            return (before + here.T[:n_stats],) * 2
+        # 4 times faster on CPU than `cumsum`, for the losses that the kernels leave to JAX.
+        return lax.scan(lambda before, here: (before + here,) * 2, jnp.zeros_like(table[0]), table)[1]
 
-        start = jnp.zeros((n_stats, n_features * n_nodes), jnp.int32)
-        sums = lax.scan(add_bin, start, table.reshape(n_bins, n_features * n_nodes, -1))[1]
-        return sums.reshape(n_bins, n_stats, n_features, n_nodes)
-
-    def cumsum(table: Array) -> Array:
-        return jnp.cumsum(table[..., :n_stats], 0, dtype=jnp.int32).transpose(0, 3, 1, 2)
-
-    return lax.platform_dependent(table, cpu=scan_over_bins, default=cumsum)
+    cumsum = partial(jnp.cumsum, axis=0, dtype=jnp.int32)
+    return lax.platform_dependent(table.transpose(0, 3, 1, 2), cpu=scan_over_bins, default=cumsum)

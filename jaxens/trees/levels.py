@@ -17,7 +17,7 @@ from jaxens.core.mesh import add_shards
 from jaxens.core.sums import segment_totals, weighted
 from jaxens.trees.binning import MISSING, Bins
 from jaxens.trees.problem import Problem
-from jaxens.trees.split import Splits
+from jaxens.trees.split import TIE, Splits
 
 _ABSENT = 2**31 - 256
 
@@ -91,7 +91,11 @@ def ranked_rows(problem: Problem, codes: Array, stats: Array, unit: Array, featu
     sums, is_level = sum(terms[1:], terms[0]), flags[None] & (codes != MISSING)
     own = jnp.where(is_level[:, None], stats[:, :, None], 0)
     keys = lax.optimization_barrier(_keys(problem, sums, own, stats.sum(0, dtype=jnp.int32), unit, codes))
-    ranks = 1 + sum(((key[None] < keys).astype(jnp.int32) for key in keys), jnp.zeros_like(keys))
+    # A level counts once however many rows have it, so that a random threshold falls as it does in a histogram.
+    is_first = [~(keys[:row] == key[None]).any(0) for row, key in enumerate(keys)]
+    ranks = sum(
+        ((key < keys) & first[None] for key, first in zip(keys[:, None], is_first, strict=True)), jnp.ones_like(keys)
+    )
     ranks = jnp.where(keys < _ABSENT, ranks, MISSING)
     ranking = Ranking(jnp.where(keys < _ABSENT, codes, MISSING), ranks, jnp.arange(len(features)), flags)
     return jnp.where(flags[None], ranks, codes), ranking
@@ -114,8 +118,8 @@ def ranked_once(problem: Problem) -> tuple[Bins, Ranking]:
     rank_of = jnp.zeros((len(features), n_entries), bins.codes.dtype)
     rank_of = rank_of.at[jnp.arange(len(features))[None], codes[..., 0]].set(ranks[..., 0].astype(rank_of.dtype))
     recoded = take_cells(rank_of.at[:, MISSING].set(MISSING), slot[None], jnp.minimum(bins.codes, n_entries - 1))
-    ranked = Bins.of(jnp.where(is_categorical[None], recoded, bins.codes), bins.upper)
-    return ranked.replace(may_be_missing=bins.may_be_missing), Ranking(codes, ranks, slot, is_categorical[:, None])
+    ranked = bins.with_codes(jnp.where(is_categorical[None], recoded, bins.codes))
+    return ranked, Ranking(codes, ranks, slot, is_categorical[:, None])
 
 
 def _slots(problem: Problem) -> Array:
@@ -142,7 +146,8 @@ def _keys(problem: Problem, sums: Array, own: Array, whole: Array, unit: Array, 
     excess = sums[:, first:] - pull * divide(whole[:, first:], whole_pull)
     means = divide(excess, pull + smoothing * divide(whole_pull, whole[:, :1]))
     if problem.loss.n_scores > 1:
-        # The score on which the levels differ most.
+        # The first score on which the levels differ about the most.
         spread = jnp.sum(own[:, first - 1 : first] * means**2, 0, keepdims=True)
-        means = jnp.take_along_axis(means, spread.argmax(1, keepdims=True), 1)
+        is_most = spread >= spread.max(1, keepdims=True) * (1 - TIE)
+        means = jnp.take_along_axis(means, is_most.argmax(1, keepdims=True), 1)
     return jnp.where(own[:, 0] > 0, to_ordinal(means[:, 0].astype(jnp.float32)) & -256, _ABSENT) | codes & 255

@@ -2,7 +2,7 @@
 
 A level is searched a block of parents at a time. So one compiled loop serves every level, at a cost that follows its
 width. While the tree grows, a level lists the lighter child of every parent and then every heavier one, so that
-histograms move in long runs: on CPU, interleaving them as a heap does costs more than searching them.
+histograms move in long runs.
 """
 
 from collections.abc import Callable
@@ -19,10 +19,10 @@ from jaxens.core.blocks import tuned_for_cpu
 from jaxens.core.groups import sum_over_segments
 from jaxens.core.mesh import add_shards, from_first_shard
 from jaxens.core.pytree import PyTree
-from jaxens.core.sums import segment_totals, total, weighted
+from jaxens.core.sums import segment_totals, weighted
 from jaxens.trees import constraints, histogram, levels, oblivious, randomness
 from jaxens.trees.binning import MISSING
-from jaxens.trees.problem import Problem, Scale, magnitudes_of
+from jaxens.trees.problem import Problem, Scale
 from jaxens.trees.split import Splits, best_splits, candidates_from_sums, is_worthwhile
 from jaxens.trees.table import Nodes
 
@@ -73,7 +73,6 @@ def _grow(problem: Problem, as_sets: Callable[[Splits], Splits]) -> tuple[Nodes,
     depth, bins = problem.max_depth, problem.bins
     assert depth is not None
     width, block = max(2 ** (depth - 1), 2), _block_size(problem)
-    # Later rounds recover what one scale for the whole tree rounds away. A tree on its own has no second chance.
     counter = partial(_count_afresh, problem) if problem.curvature is None else _subtractor(problem)
     n_blocks = width // 2 // block
     n_kept = n_blocks if problem.is_oblivious else 0 if problem.curvature is None else n_blocks // 2 + 1
@@ -217,16 +216,15 @@ def _descend(problem: Problem, state: _Level, level: Array, records: Array) -> _
 
 def _subtractor(problem: Problem) -> Callable[[Array, _Level], _Counter]:
     """Under one scale for all nodes, count the rows of each lighter child, and get its sibling by subtraction."""
-    targets = jax.vmap(partial(problem.target, None))(problem.rows)
-    sizes = magnitudes_of(problem.curvature, targets)
-    scale = Scale.of(add_shards(jnp.stack([total(weighted(size, problem.weights)) for size in sizes])))
+    targets = problem.fixed_targets()
+    scale = problem.shared_scale(targets)
     stats = problem.quantize(problem.weights, problem.curvature, targets, scale)
 
     def count(level: Array, state: _Level, index: Array, sums: Array) -> Array:
         node, block, n_parents = state.node_of_row, _block_size(problem), _n_parents(level)
         counted = (node >> (block.bit_length() - 1) == index) & (node < n_parents) & (problem.weights > 0)
         table = histogram.of_counted_rows(problem.bins, node, stats, counted, jnp.minimum(n_parents, block), block)
-        light = add_shards(histogram.prefix_sums(table, problem.n_stats)).reshape(sums.shape[2:])
+        light = add_shards(histogram.prefix_sums(table)).reshape(sums.shape[2:])
         return jnp.stack([light, _parent_sums(sums, index, level, block) - light])
 
     return lambda level, state: _Counter(partial(count, level, state), scale, True)
@@ -262,7 +260,7 @@ def _count_afresh(problem: Problem, level: Array, state: _Level) -> _Counter:
         counted, n_used = has_weight & (parent // block == index), 2 * jnp.minimum(n_parents, block)
         slot = 2 * parent + (node >= n_parents)
         table = histogram.of_counted_rows(problem.bins, slot, stats, counted, n_used, 2 * block)
-        both = add_shards(histogram.prefix_sums(table, problem.n_stats))
+        both = add_shards(histogram.prefix_sums(table))
         return jnp.stack([both[..., side::2].reshape(sums.shape[2:]) for side in (0, 1)])
 
     return _Counter(count, scale, is_mixed)

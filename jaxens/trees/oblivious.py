@@ -30,11 +30,10 @@ def add_gains(gains: Array, problem: Problem, left: Array, scale: Scale, units: 
     def of_nodes(left: Array, scale: Scale, units: Array, groups: Array | None) -> Array:
         candidates = candidates_from_sums(left)
         cost = penalty(problem, candidates.whole, scale)[None, None, None]
-        wide = candidates.side_by_side() if scale.weight.ndim == 0 else candidates
         signs = directions(problem, None, groups, len(units))
-        signs = None if signs is None else signs.reshape(1, *wide.missing.shape[1:])
-        apart = jnp.stack([separation(problem, side, wide.whole, scale, signs) for side in wide.sides(problem)])
-        apart = apart.reshape(*gains.shape, -1)
+        signs = None if signs is None else signs[None]
+        sides = candidates.sides(problem)
+        apart = jnp.stack([separation(problem, side, candidates.whole, scale, signs) for side in sides])
         units = units[None, None, None]
         return jnp.where((apart > -jnp.inf) & (units > 0), jnp.maximum(apart - cost, 0) * units, -1)
 
@@ -54,9 +53,10 @@ def shared_split(
 ) -> Splits:
     """The best split, as each node sees it. `sums_of(feature)` gives the level's prefix sums (bins, stats, nodes)."""
     rank = randomness.feature_ranks(seed[None], problem.bins.n_features) if problem.draws_features else None
-    feature = best_feature(gains.max((0, 1))[:, None], rank, problem.n_drawn)[0]
     # No threshold sends only the missing values left. The last cut, with them on the right, does as well.
-    own, sums = gains[:, :, feature].at[:, MISSING].set(-jnp.inf), sums_of(feature)
+    gains = gains.at[:, MISSING].set(-jnp.inf)
+    feature = best_feature(gains.max((0, 1))[:, None], rank, problem.n_drawn)[0]
+    own, sums = gains[:, :, feature], sums_of(feature)
     side, cut = jnp.divmod((own >= own.max() * (1 - TIE)).argmax().astype(jnp.int32), problem.bins.width)
     missing, whole = sums[MISSING], sums[-1]
     left = sums[cut] - jnp.where(side == 0, missing, 0)

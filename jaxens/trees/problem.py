@@ -6,14 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxens.core.arrays import divide, next_power_of_two, reduce_along
-from jaxens.core.blocks import tuned_for_cpu
+from jaxens.core.arrays import divide, reduce_along
 from jaxens.core.derivatives import gradient
 from jaxens.core.groups import GroupSum, Row, group_means
 from jaxens.core.loss import Loss, best_constants
-from jaxens.core.mesh import count_shards
+from jaxens.core.mesh import add_shards, count_shards
 from jaxens.core.pytree import PyTree, Struct, static
-from jaxens.core.sums import fixed_point_unit
+from jaxens.core.sums import fixed_point_unit, total, weighted
 from jaxens.trees.binning import Bins
 
 MAX_ROWS = 2**26
@@ -67,6 +66,8 @@ class Problem(Struct):
         oblique: If not None, `bins` is only room for the bins that each node gives its rows.
         monotone: For each feature, 1 or -1 if the targets must rise or fall with it, and otherwise 0.
         groups: (features, words), the bits of the interaction groups that hold each feature.
+        routes_all_rows: Whether rows of weight 0 need their leaves too.
+        tree_scale: Set by the work queue if the problem `shares_scale`.
     """
 
     bins: Bins
@@ -88,6 +89,8 @@ class Problem(Struct):
     categories: Categories | None = None
     monotone: Array | None = None
     groups: Array | None = None
+    routes_all_rows: bool = static(default=False)
+    tree_scale: Scale | None = None
 
     @property
     def level_words(self) -> int:
@@ -107,16 +110,32 @@ class Problem(Struct):
         most = self.n_rows_on_all_shards
         return min(most, most if self.max_depth is None else 2 ** min(self.max_depth, 31), self.max_leaves or most)
 
+    @property
+    def grows_best_first(self) -> bool:
+        return self.leaf_capacity < self.replace(max_leaves=None).leaf_capacity
+
+    @property
+    def shares_scale(self) -> bool:
+        """Whether one scale serves all nodes, so that a histogram can be had by subtraction.
+
+        Later rounds recover what that rounds away. A tree on its own has no second chance, nor have very deep nodes.
+        """
+        is_bounded = self.max_leaves is not None or (self.max_depth is not None and self.max_depth <= 12)
+        return self.curvature is not None and self.has_fixed_targets and self.oblique is None and is_bounded
+
+    def shared_scale(self, targets: Array) -> Scale:
+        sizes = magnitudes_of(self.curvature, targets)
+        return Scale.of(add_shards(jnp.stack([total(weighted(size, self.weights)) for size in sizes])))
+
     def parted(self) -> tuple[PyTree, "Problem"]:
         """The arrays whose first axis is the rows, and the problem without them."""
-        rows = self.bins.codes, self.bins.words.T, self.rows, self.weights, self.curvature
-        bins = self.bins.replace(codes=None, words=None)
+        rows = self.bins.codes, self.rows, self.weights, self.curvature
+        bins = self.bins.replace(codes=None, columns=None, n_used=None)
         return rows, self.replace(bins=bins, rows=None, weights=None, curvature=None)
 
     def with_rows(self, parted: PyTree) -> "Problem":
-        codes, words, rows, weights, curvature = parted
-        bins = self.bins.replace(codes=codes, words=words.T)
-        return self.replace(bins=bins, rows=rows, weights=weights, curvature=curvature)
+        codes, rows, weights, curvature = parted
+        return self.replace(bins=self.bins.with_codes(codes), rows=rows, weights=weights, curvature=curvature)
 
     def is_within_limit(self, depth: Array) -> Array | bool:
         """Whether `depth_limit` lets a node at this depth split."""
@@ -130,13 +149,6 @@ class Problem(Struct):
     def n_stats(self) -> int:
         """Weight, then curvature if there is any, then one for each score."""
         return 1 + (self.curvature is not None) + self.loss.n_scores
-
-    @property
-    def padded_stats(self) -> int:
-        """A CPU scatters whole vectors faster than a few words."""
-        if not tuned_for_cpu():
-            return self.n_stats
-        return next_power_of_two(self.n_stats) if self.n_stats < 4 else -(-self.n_stats // 4) * 4
 
     @property
     def has_fixed_targets(self) -> bool:
@@ -161,6 +173,10 @@ class Problem(Struct):
         slopes = jnp.ravel(gradient(self.loss, row.score(score), row.y, smooth=self.loss.smooth))
         return slopes if size is None else divide(slopes, size)
 
+    def fixed_targets(self) -> Array:
+        """Every row's `target`, if the problem `has_fixed_targets`."""
+        return jax.vmap(lambda row: self.target(None, row))(self.rows)
+
     def centred(self, targets: Array, first: Array) -> Array:
         """Targets less that of their node's `first` row, so that deep nodes keep their precision.
 
@@ -173,15 +189,13 @@ class Problem(Struct):
         return jnp.stack([*magnitudes_of(curvature, self.centred(targets, first)), jnp.any(targets != first, 1)], 1)
 
     def quantize(self, weights: Array, curvature: Array | None, targets: Array, scale: Scale) -> Array:
-        """Integer statistics (rows, padded_stats). Weights round up, so that no row of positive weight vanishes."""
+        """Integer statistics (rows, n_stats). Weights round up, so that no row of positive weight vanishes."""
         pulls = weights if curvature is None else weights * curvature
         columns = [jnp.ceil(weights / scale.weight)[:, None]]
         if curvature is not None:
             columns.append(jnp.ceil(pulls / scale.curvature)[:, None])
         columns.append(jnp.round((pulls / scale.target)[:, None] * targets))
-        # Joined last, since any work after that would not be vectorised on CPU.
-        stats = [jnp.where(weights[:, None] > 0, column, 0).astype(jnp.int32) for column in columns]
-        return jnp.concatenate([*stats, jnp.zeros((len(weights), self.padded_stats - self.n_stats), jnp.int32)], 1)
+        return jnp.concatenate([jnp.where(weights[:, None] > 0, column, 0).astype(jnp.int32) for column in columns], 1)
 
 
 def has_fixed_targets(loss: Loss, rows: Row) -> bool:

@@ -69,6 +69,8 @@ class _Stack(NamedTuple):
 
 def grow_from_queue(problem: Problem) -> tuple[Nodes | ObliqueNodes, Array]:
     """The tree, and the leaf of each row of positive weight."""
+    if problem.shares_scale:
+        problem = problem.replace(tree_scale=problem.shared_scale(problem.fixed_targets()))
     order, n_counted = true_positions(problem.weights > 0, 2 * problem.n_rows)
     table = jnp.zeros((2 * problem.leaf_capacity - 1, 4 + problem.level_words), jnp.int32)
     projected = None if problem.oblique is None else Projected.empty(problem, len(table))
@@ -79,8 +81,7 @@ def grow_from_queue(problem: Problem) -> tuple[Nodes | ObliqueNodes, Array]:
     root = fresh_nodes(zero, zero, zero, n_counted[None], zero, seed[None]).only(
         zero + problem.is_within_limit(zero) > 0
     )
-    must_choose = problem.leaf_capacity < problem.replace(max_leaves=None).leaf_capacity
-    growth = (_grow_best_first if must_choose else _grow_fully)(problem, growth, root)
+    growth = (_grow_best_first if problem.grows_best_first else _grow_fully)(problem, growth, root)
     feature, cut, missing_right, left = growth.table.T[:4]
     if growth.projected is not None and problem.oblique is not None:
         return ObliqueNodes(*growth.projected.planes, left, problem.oblique.features.shape[1]), growth.leaf_of_row
@@ -91,7 +92,7 @@ def grow_from_queue(problem: Problem) -> tuple[Nodes | ObliqueNodes, Array]:
 def _batch_shape(problem: Problem, pairwise: bool) -> tuple[int, int]:
     """Nodes in a batch, and rows in a chunk."""
     limits = _CPU_LIMITS if tuned_for_cpu() else _ACCELERATOR_LIMITS
-    cells = problem.n_drawn * problem.padded_stats * (_FEW_ROWS if pairwise else problem.bins.width)
+    cells = problem.n_drawn * problem.n_stats * (_FEW_ROWS if pairwise else problem.bins.width)
     expected = min(problem.n_rows // (8 if pairwise else 64), problem.leaf_capacity // 2)
     most_nodes = limits.small_nodes if pairwise else limits.large_nodes
     n_nodes = next_power_of_two(max(2, min(most_nodes, limits.cells // cells, expected)))

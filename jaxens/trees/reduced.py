@@ -1,15 +1,12 @@
 """Smaller problems with nearly the same best splits: fewer targets, or fewer rows. Leaves still use everything."""
 
 import math
-from functools import partial
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxens.core.arrays import divide, matmul, running_count, take, take_rows, true_positions
 from jaxens.core.groups import Row
-from jaxens.core.mesh import layout_of
 from jaxens.core.sums import total, weighted
 from jaxens.losses import squared_error
 from jaxens.trees import randomness
@@ -25,8 +22,8 @@ def sketched(problem: Problem, size: int) -> Problem:
     return _with_targets(problem, matmul(targets, 2 * draws.astype(targets.dtype) - 1))
 
 
-def sampled(problem: Problem, fraction: float) -> Problem:
-    """A minimal-variance sample (Ibragimov and Gusev 2019), gathered so that work follows its size.
+def sampled(problem: Problem, fraction: float, *, gathers: bool) -> Problem:
+    """A minimal-variance sample (Ibragimov and Gusev 2019). The other rows get weight 0, or go if it `gathers`.
 
     A row's pull is divided by its chance of being drawn. Its weight is not, so that `min_leaf_weight` still holds.
     """
@@ -34,15 +31,14 @@ def sampled(problem: Problem, fraction: float) -> Problem:
     curvature = jnp.ones_like(weights) if problem.curvature is None else problem.curvature
     chance = lax.stop_gradient(inclusion_chances(weights * curvature, targets, fraction))
     is_drawn = randomness.uniform(problem.seed, running_count(weights > 0)) < chance
-    if layout_of("rows") is not None:
-        # Gathering would move rows between devices. The CPU's histograms skip rows of weight 0 anyway.
+    if not gathers:
         masked = {"weights": jnp.where(is_drawn, weights, 0), "curvature": divide(curvature, chance)}
         return _with_targets(problem, targets).replace(**masked)
     expected = fraction * problem.n_rows
     room = min(math.ceil(expected + 6 * math.sqrt(expected) + 8), problem.n_rows)
     rows, count = true_positions(is_drawn, room)
     return _with_targets(problem, take(targets, rows)).replace(
-        bins=problem.bins.of_rows(rows),
+        bins=problem.bins.with_codes(take(problem.bins.codes, rows)),
         weights=jnp.where(jnp.arange(room) < count, take(weights, rows), 0),
         curvature=divide(*take_rows((curvature, chance), rows)),
     )
@@ -68,7 +64,7 @@ def _centred_targets(problem: Problem, setting: str) -> Array:
             f"{setting} needs a tree that is boosted, or whose leaves are means: under {problem.loss}, or with an "
             "offset, each node takes its own gradients"
         )
-    return jax.vmap(partial(problem.target, None))(problem.rows) - problem.prior[None]
+    return problem.fixed_targets() - problem.prior[None]
 
 
 def _with_targets(problem: Problem, targets: Array) -> Problem:

@@ -29,11 +29,6 @@ class Candidates(NamedTuple):
     missing: Array
     whole: Array
 
-    def side_by_side(self) -> "Candidates":
-        """A histogram's features as if they were more nodes. One long axis makes the search 3 times faster on CPU."""
-        left = self.left.reshape(*self.left.shape[:2], 1, -1)
-        return candidates_from_sums(left)
-
     def sides(self, problem: Problem) -> list[Array]:
         """The sums on the left if missing values go right, and then, if there may be any, if they go left."""
         return [self.left - self.missing[None], self.left] if problem.bins.may_be_missing else [self.left]
@@ -87,11 +82,9 @@ def best_splits(
         draws: (features, nodes), uniform numbers that pick each feature's only cut. None to try every cut.
         signs: From `constraints.directions`.
     """
-    n_features, n_nodes = candidates.missing.shape[1:]
-    wide = candidates.side_by_side() if scale.weight.ndim == 0 else candidates
-    draws, signs = (None if each is None else each.reshape(wide.missing.shape[1:]) for each in (draws, signs))
-    gains, drawn = gains_of(problem, wide, scale, draws, signs)
-    feature_gains = jnp.maximum(gains[0], gains[-1]).max(0).reshape(n_features, -1)
+    n_nodes = candidates.missing.shape[2]
+    gains, drawn = gains_of(problem, candidates, scale, draws, signs)
+    feature_gains = jnp.maximum(gains[0], gains[-1]).max(0)
     feature = best_feature(feature_gains, rank, problem.n_drawn)
 
     def chosen(array: Array) -> Array:
@@ -132,8 +125,8 @@ def gains_of(
         drawn = _random_cuts(cuts, value_weights, whole[None, 0] - missing[0], draws)
         allowed &= cuts == jnp.where(cuts <= drawn[None], cuts, 0).max(0, keepdims=True)
     if signs is not None:
-        # Setting only the missing values apart orders nothing.
-        signs = signs[None] * (left[:, 0] < whole[None, None, 0])
+        # Setting only the missing values apart orders nothing, but it is still a use of the feature.
+        signs = jnp.where(jnp.isnan(signs[None]) | (left[:, 0] < whole[None, None, 0]), signs[None], 0)
     apart = [separation(problem, side, whole, scale, signs) for side in candidates.sides(problem)]
     return [jnp.where(allowed, each, -jnp.inf) for each in apart], drawn
 

@@ -1,24 +1,28 @@
 """From raw features to leaves."""
 
 from collections.abc import Callable
+from functools import partial
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxens.core.arrays import check_width, take, take_cells
 from jaxens.core.mesh import by_row
+from jaxens.core.order import first_true
 from jaxens.trees.binning import MISSING, Bins, level_codes
+from jaxens.trees.kernels import calls
+from jaxens.trees.kernels.primitive import run_kernel
 from jaxens.trees.levels import is_listed
 from jaxens.trees.table import Nodes, ObliqueNodes
 
 
 def find_leaves(nodes: Nodes, X: Array) -> Array:
     """Each row's leaf number, by walking down from the root."""
-    return by_row(_find_leaves, *lax.stop_gradient((X, nodes)))
-
-
-def _find_leaves(nodes: Nodes, X: Array) -> Array:
     check_width(X, nodes.n_features)
+    return by_row(partial(run_kernel, calls.find_leaves, find_leaves_in_jax), *lax.stop_gradient((X, nodes)))
+
+
+def find_leaves_in_jax(nodes: Nodes, X: Array) -> Array:
     row = jnp.arange(len(X), dtype=jnp.int32)
     return _descend(nodes, lambda node: sends_right(nodes, node, take_cells(X, row, take(nodes.feature, node))), len(X))
 
@@ -32,12 +36,15 @@ def sends_right(nodes: Nodes, node: Array, value: Array) -> Array:
 
 def find_binned_leaves(nodes: Nodes, bins: Bins) -> Array:
     """The same for the rows that were binned, whose codes are a quarter as much to read."""
-    return by_row(_find_binned_leaves, (bins.codes, bins.words.T), nodes, bins.upper)
+    return by_row(_find_binned_leaves, bins.codes, nodes, bins.upper)
 
 
-def _find_binned_leaves(nodes: Nodes, upper: Array, rows: tuple[Array, Array]) -> Array:
-    bins = Bins(rows[0], upper, rows[1].T)
-    cut = 1 + jnp.sum(take(bins.upper, nodes.feature)[:, 1:] < nodes.threshold[:, None], 1, dtype=jnp.int32)
+def _find_binned_leaves(nodes: Nodes, upper: Array, codes: Array) -> Array:
+    def is_past_threshold(cut: Array) -> Array:
+        return take_cells(upper, nodes.feature, jnp.minimum(cut, bins.width - 1)) >= nodes.threshold
+
+    bins, ones = Bins(codes, upper), jnp.ones_like(nodes.left)
+    cut = first_true(is_past_threshold, ones, ones * (bins.width - 1))
     if nodes.levels is not None:
         cut = jnp.where(nodes.threshold == jnp.inf, bins.width - 1, cut)
         cut = jnp.where(nodes.levels.any(1) & nodes.missing_right, MISSING, cut)
@@ -53,7 +60,10 @@ def _find_binned_leaves(nodes: Nodes, upper: Array, rows: tuple[Array, Array]) -
 
 def find_oblique_leaves(nodes: ObliqueNodes, features: Array) -> Array:
     check_width(features, nodes.n_features)
-    nodes, features = lax.stop_gradient((nodes, features))
+    return run_kernel(calls.find_oblique_leaves, find_oblique_leaves_in_jax, nodes, features)
+
+
+def find_oblique_leaves_in_jax(nodes: ObliqueNodes, features: Array) -> Array:
     row = jnp.arange(len(features), dtype=jnp.int32)[:, None]
 
     def goes_right(node: Array) -> Array:

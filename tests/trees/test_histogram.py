@@ -34,28 +34,29 @@ def test_each_back_end_is_exact(back_end, shape):
 @pytest.mark.parametrize(
     "shape",
     [(700, 3, 8, 9, 4), (3000, 37, 4, 9, 2), (300, 5, 2, 700, 4)],
-    ids=["one-group", "two-groups", "wide-codes"],
+    ids=["narrow", "many-features", "wide-codes"],
 )
 def test_only_counted_rows_are_summed(shape):
     _, codes, nodes, stats = problem(*shape)
     _, n_features, n_nodes, n_bins, _ = shape
     counted, nodes = np.random.default_rng(0).random(len(codes)) < 0.2, nodes % 2
-    bins = Bins.of(jnp.asarray(codes), jnp.zeros((n_features, n_bins)))
+    bins = Bins(jnp.asarray(codes), jnp.zeros((n_features, n_bins)))
     expected = reference.histogram(codes[counted], nodes[counted], stats[counted], n_nodes, n_bins)
-    for back_end in histogram.of_counted_rows, histogram.gather_and_scatter, histogram.mask_and_spread:
-        table = jax.jit(back_end, static_argnames="n_nodes")(bins, nodes, stats, counted, n_nodes=n_nodes, n_used=2)
-        np.testing.assert_array_equal(table, expected)
+    table = jax.jit(histogram.of_counted_rows, static_argnums=5)(bins, nodes, stats, counted, 2, n_nodes)
+    np.testing.assert_array_equal(table, expected)
 
 
 def test_prefix_sums():
     table = np.random.default_rng(0).integers(-(2**20), 2**20, (17, 3, 2, 4), np.int32)
-    expected = table[..., :3].cumsum(0).transpose(0, 3, 1, 2)
-    np.testing.assert_array_equal(histogram.prefix_sums(jnp.asarray(table), 3), expected)
+    expected = table.cumsum(0).transpose(0, 3, 1, 2)
+    np.testing.assert_array_equal(histogram.prefix_sums(jnp.asarray(table)), expected)
 
 
 def test_each_accelerator_gets_its_own_back_end():
     cuda, tpu = (
-        jax.export.export(histogram.accumulate, platforms=[platform])(*problem(500, 3, 4, 256, 4)).mlir_module()
+        jax.export.export(jax.jit(histogram.accumulate), platforms=[platform])(
+            *problem(500, 3, 4, 256, 4)
+        ).mlir_module()
         for platform in ("cuda", "tpu")
     )
     assert "stablehlo.scatter" in cuda

@@ -30,7 +30,7 @@ def test_a_sample_is_small_unbiased_and_steadier_than_a_uniform_one():
     is_left = np.asarray(problem.bins.codes)[:, 0] <= last_left_code
 
     def sums_on_the_left(seed):
-        sample = sampled(problem.replace(seed=seed), 0.2)
+        sample = sampled(problem.replace(seed=seed), 0.2, gathers=True)
         assert sample.n_rows < 600
         pulls = sample.weights * sample.curvature * (sample.bins.codes[:, 0] <= last_left_code)
         return pulls.sum(), pulls @ sample.rows.y[:, 0]
