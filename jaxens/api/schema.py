@@ -64,16 +64,22 @@ class Schema(Struct):
         if isinstance(array, np.ndarray) and not is_traced(self.feature_shift):
             return self._host_features(name, array, counted, padded_length(n) if pad else n), n
         _check_range(name, array, counted)
-        if is_traced((array, self.feature_shift)) or not (self.table.categorical or self.feature_shift.origin.any()):
+        if is_traced((array, self.feature_shift)):
             return self._device_features(name, array), n
-        return _compiled_features(self.anonymous, name, array), n
+        return array if self._changes_nothing(array) else _compiled_features(self.anonymous, name, array), n
+
+    def _changes_nothing(self, array: Any) -> bool:
+        return array.dtype == jnp.result_type(float) and not (self.table.categorical or self.feature_shift.origin.any())
 
     def _device_features(self, name: str, array: Any) -> Array:
         features: Array = self.table.with_codes(name, array, self.feature_shift.subtract_from(array))
         return features
 
     def _host_features(self, name: str, array: np.ndarray, counted: Any, length: int) -> np.ndarray:
-        """The only copy that is made of the rows."""
+        """The only copy that is made of the rows, if they need one."""
+        known = counted if isinstance(counted, np.ndarray) else None
+        if length == len(array) and self._changes_nothing(array) and (known is None or known.all()):
+            return array
         features = aligned_array((length, *array.shape[1:]), jnp.result_type(float))
         own, overflows = features[: len(array)], []
         with np.errstate(over="call", call=lambda kind, _: overflows.append(kind)):
@@ -81,7 +87,7 @@ class Schema(Struct):
         if overflows or self.feature_shift.origin.any():
             _check_range(name, array, counted)
         self.table.write_codes(array, own)
-        return fill_unused_rows(features, len(array), counted if isinstance(counted, np.ndarray) else None)
+        return fill_unused_rows(features, len(array), known)
 
     def data(
         self,
