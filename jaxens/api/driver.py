@@ -117,7 +117,9 @@ def _run_steps(
 def _chunk_size(learner: Learner, n_steps: int, n_rows: int) -> int:
     most = min(25, 2**24 // n_rows) if tuned_for_cpu() else min(128, 2**28 // n_rows)
     if tuned_for_cpu() and learner.steps_are_independent:
-        most = min(most, 2**15 // n_rows, n_steps // (4 * _n_cores()))
+        most = max(min(most, 2**17 // n_rows, n_steps // (4 * _n_cores())), 1)
+        # Independent steps past the end are computed and thrown away.
+        return min(range(most, most // 2, -1), key=lambda size: -n_steps % size)
     return even_block(n_steps, max(most, 1))
 
 
