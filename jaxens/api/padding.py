@@ -102,7 +102,11 @@ def _map_nodes(change: Callable[[Any], Any], params: PyTree) -> PyTree:
             node = node.replace(members=_map_nodes(change, node.members))
         return change(node)
 
-    return jax.tree.map(visit, params, is_leaf=_has_rows)
+    def ends_search(node: Any) -> bool:
+        # Other parts are shared, not copied, so that an edit to a user's dict of parameters shows in both.
+        return _has_rows(node) or not any(map(_has_rows, jax.tree.leaves(node, is_leaf=_has_rows)))
+
+    return jax.tree.map(visit, params, is_leaf=ends_search)
 
 
 def _has_rows(node: Any) -> bool:

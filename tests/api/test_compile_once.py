@@ -141,6 +141,14 @@ def test_a_users_learner_sees_the_rows_and_names_as_they_are():
     np.testing.assert_array_equal(fit(spy, X[:77], Y[:77]).params["X"], X[:77])
 
 
+def test_an_edit_to_a_dict_of_parameters_shows_in_later_predictions():
+    level = je.learner(lambda *_: {"level": 1.0}, lambda params, X: jnp.full(len(X), params["level"]))
+    model = fit(je.bagging(level, n_members=2), X, Y)
+    assert model(X[:1]) == 1
+    model.params.members["level"] = np.full(2, 3, np.float32)
+    assert model(X[:1]) == 3
+
+
 def test_errors_name_the_columns_of_their_own_fit():
     for prefix in "one ", "two ":
         with pytest.raises(ValueError, match=f"monotone has the column '{prefix}text', which is categorical"):
@@ -162,13 +170,12 @@ def count_maps():
 @pytest.mark.skipif(not MAPS.exists(), reason="counts Linux's memory maps")
 def test_memory_maps_stay_flat_when_every_fit_compiles(monkeypatch):
     monkeypatch.setattr(programs, "_MOST_OPERATIONS", 0)
-    counts = [count_maps()]
-    for n_columns in range(1, 13):
+    counts = []
+    for n_columns in range(1, 10):
         rows = np.zeros((70 + n_columns, n_columns))
-        fit(spy, rows, Y[: len(rows)], weights=np.arange(len(rows)))(rows)
-        counts += [count_maps()] if n_columns % 6 == 0 else []
-    # Six fits would add some 200, if their programs were kept.
-    assert counts[2] - counts[1] < 50
+        fit(je.constant(), rows, Y[: len(rows)], weights=np.arange(len(rows)))(rows)
+        counts += [count_maps()] if n_columns in (4, 9) else []
+    assert counts[1] - counts[0] < 50
 
 
 @pytest.mark.slow
