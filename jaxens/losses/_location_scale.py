@@ -12,6 +12,7 @@ from jax import Array
 from jaxens.core import settings
 from jaxens.core.groups import GroupSum, exact_group_means, group_means
 from jaxens.core.loss import Loss
+from jaxens.core.programs import bounded_jit
 from jaxens.core.settings import Number
 from jaxens.core.sums import weighted_mean
 from jaxens.losses._gamma_function import log_rising_excess
@@ -105,7 +106,7 @@ class StudentT(LocationScale):
         return jnp.stack([(self.df + 1) * jnp.exp(-2 * self._log_scale(score)), 2 * self.df]) / (self.df + 3)
 
 
-@jax.jit
+@bounded_jit
 def _scale_floor(y: Array, weights: Array) -> Array:
     spread = weighted_mean(jnp.abs(y - weighted_mean(y, weights)), weights)
     return jax.lax.stop_gradient(jnp.maximum(_LEAST_SHARE_OF_SPREAD * spread, _LEAST_SCALE))
