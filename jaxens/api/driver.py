@@ -17,7 +17,7 @@ from tqdm.auto import tqdm
 
 from jaxens.api.ladder import aligned_array
 from jaxens.api.padding import without_padding
-from jaxens.core.blocks import even_block, tuned_for_cpu
+from jaxens.core.blocks import count_cores, even_block, tuned_for_cpu
 from jaxens.core.data import Data
 from jaxens.core.learner import Learner, prepare
 from jaxens.core.loss import Loss
@@ -101,10 +101,10 @@ def _run_steps(
             state = next_state
         return trim(jax.tree.map(lambda leaf: leaf[: n_steps - start], jax.device_get(pieces)))
 
-    # XLA grows a deep tree on one core, and calls from one thread run in turn.
+    # A member is grown on one core, and calls from one thread run in turn.
     side_by_side = learner.steps_are_independent and tuned_for_cpu()
     blocks = []
-    with ThreadPoolExecutor(_n_cores()) as pool, tqdm(total=n_steps, disable=not progress, desc="fit") as bar:
+    with ThreadPoolExecutor(count_cores()) as pool, tqdm(total=n_steps, disable=not progress, desc="fit") as bar:
         for block in (pool.map if side_by_side else map)(run_chunk, starts):
             blocks.append(block)
             check_budget(count_bytes(block) * max(fewest_chunks, len(blocks)))
@@ -117,14 +117,10 @@ def _run_steps(
 def _chunk_size(learner: Learner, n_steps: int, n_rows: int) -> int:
     most = min(25, 2**24 // n_rows) if tuned_for_cpu() else min(128, 2**28 // n_rows)
     if tuned_for_cpu() and learner.steps_are_independent:
-        most = max(min(most, 2**17 // n_rows, n_steps // (4 * _n_cores())), 1)
+        most = max(min(most, 2**17 // n_rows, n_steps // (4 * count_cores())), 1)
         # Independent steps past the end are computed and thrown away.
         return min(range(most, most // 2, -1), key=lambda size: -n_steps % size)
     return even_block(n_steps, max(most, 1))
-
-
-def _n_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _concatenate(blocks: tuple[np.ndarray, ...]) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Mapping over members and rows in blocks, so that memory stays bounded."""
 
+import os
 from collections.abc import Callable
 
 import jax
@@ -10,7 +11,7 @@ from jaxens.core.mesh import layout_of
 from jaxens.core.pytree import PyTree
 
 CPU_BLOCK_VALUES = 2**23
-_ACCELERATOR_BLOCK_BYTES = 2**31
+_BLOCK_BYTES = 2**31
 
 
 def tuned_for_cpu() -> bool:
@@ -18,9 +19,13 @@ def tuned_for_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
+def count_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def items_per_block(item_bytes: int) -> int:
     """How many items to batch. A CPU takes one at a time, since its batched scatter is 8 times slower."""
-    return 1 if tuned_for_cpu() else max(1, _ACCELERATOR_BLOCK_BYTES // max(item_bytes, 1))
+    return 1 if tuned_for_cpu() else max(1, _BLOCK_BYTES // max(item_bytes, 1))
 
 
 @jax.custom_batching.custom_vmap
@@ -34,14 +39,32 @@ def _any_of_batch(size: int, is_mapped: list[bool], flags: Array) -> tuple[Array
     return for_any_member(flags.any()), False
 
 
+@jax.custom_batching.custom_vmap
+def waits_for_others(flag: Array) -> Array:
+    """Where `for_any_member(flag)` holds, whether this member's own flag does not. Outside `vmap`, a constant."""
+    return jnp.zeros_like(flag)
+
+
+@waits_for_others.def_vmap
+def _not_flagged(size: int, is_mapped: list[bool], flags: Array) -> tuple[Array, bool]:
+    return ~flags, True
+
+
 def even_block(n_items: int, most: int) -> int:
     """The block size of at most `most` that leaves the least over, among those that need the fewest blocks."""
     return -(-n_items // -(-n_items // most))
 
 
-def map_in_blocks(fn: Callable[[PyTree], PyTree], items: PyTree, item_bytes: int) -> PyTree:
-    """`vmap(fn)(items)`, a block at a time. `item_bytes` estimates the working memory of one call."""
+def map_in_blocks(
+    fn: Callable[[PyTree], PyTree], items: PyTree, item_bytes: int, *, one_a_core: bool = False
+) -> PyTree:
+    """`vmap(fn)(items)`, a block at a time. `item_bytes` estimates the working memory of one call.
+
+    With `one_a_core`, a CPU's block has an item for each core, as memory allows: for work that kernels do.
+    """
     most = items_per_block(item_bytes)
+    if one_a_core:
+        most = max(1, min(count_cores(), _BLOCK_BYTES // max(item_bytes, 1)))
     return lax.map(fn, items) if most == 1 else _map_blocks(jax.vmap(fn), items, most)
 
 

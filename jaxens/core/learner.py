@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxens.core.blocks import for_any_member, map_in_blocks, map_row_blocks
+from jaxens.core.blocks import for_any_member, map_in_blocks, map_row_blocks, waits_for_others
 from jaxens.core.data import Data
 from jaxens.core.loss import Loss
 from jaxens.core.mesh import by_row
@@ -131,6 +131,10 @@ class Learner(Recipe, abc.ABC):
         """The weights that a fit with this key ends up giving the rows. Those with 0 are out of bag."""
         return data.weights
 
+    def _fit_with_row_weights(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> tuple[PyTree, Array]:
+        """`fit` and `row_weights`, for which a resampling learner need draw only once."""
+        return self.fit(key, prepared, data, loss), self.row_weights(key, data, loss)
+
     def count_steps(self, data: Data) -> int:
         """A fit is `init`, then `steps` over this many indices, in order and in chunks of any size, then `finish`."""
         return 1
@@ -184,8 +188,7 @@ def scan_until(
             return state, jax.tree.map(jnp.zeros_like, run.eval_shape(state, index)[1])
 
         def advance() -> tuple[PyTree, PyTree]:
-            # Under `vmap`, members that are done wait here for the others.
-            return jax.tree.map(partial(jnp.where, is_active), run(state, index), skip())
+            return jax.tree.map(partial(jnp.where, waits_for_others(is_active)), skip(), run(state, index))
 
         return lax.cond(for_any_member(is_active), advance, skip)
 

@@ -36,18 +36,17 @@ class LineSearch(Struct):
 
     def leaf_steps(self, weights: Array, leaf: Array, n_leaves: int, l2: Array) -> Array:
         """One step for each leaf."""
-        return self._leaf_steps_and_totals(weights, leaf, n_leaves, l2, [])[0]
+        terms = jnp.stack([weights, weighted(self.gradient, weights), weighted(self.curvature, weights)], 1)
+        return self._steps_from_totals(weights, leaf, l2, *segment_totals(terms, leaf, n_leaves).T)
 
-    def _leaf_steps_and_totals(
-        self, weights: Array, leaf: Array, n_leaves: int, l2: Array, others: list[Array]
-    ) -> tuple[Array, list[Array]]:
-        """The steps, each leaf's weight, and its weighted sum of each of `others`, all from one pass over the rows."""
-        terms = [weighted(term, weights) for term in (self.gradient, self.curvature, *others)]
-        weight, gradient, curvature, *totals = segment_totals(jnp.stack([weights, *terms], 1), leaf, n_leaves).T
+    def _steps_from_totals(
+        self, weights: Array, leaf: Array, l2: Array, weight: Array, gradient: Array, curvature: Array
+    ) -> Array:
+        """The same, from each leaf's weight and its weighted sums of the derivatives."""
         newton = divide(-gradient, curvature + l2 * divide(total(curvature), total(weight)))
-        group_sum = sum_over_segments(self.rows, weights, leaf, n_leaves)
+        group_sum = sum_over_segments(self.rows, weights, leaf, len(weight))
         is_proven = self._must_lower_loss(newton, gradient, curvature)
-        return self._confirm(group_sum, newton, gradient, divide(weight, weight + l2), is_proven), [weight, *totals]
+        return self._confirm(group_sum, newton, gradient, divide(weight, weight + l2), is_proven)
 
     def multiplier(self, weights: Array, direction: Array, *, is_newton_step: bool) -> Array:
         """The factor on a whole learner's predictions."""
@@ -104,15 +103,9 @@ class LineSearch(Struct):
 class JointLineSearch(LineSearch):
     """The same along all the scores at once. `gradient` and `curvature`, the Hessian's diagonal, have a column each."""
 
-    def _leaf_steps_and_totals(
-        self, weights: Array, leaf: Array, n_leaves: int, l2: Array, others: list[Array]
-    ) -> tuple[Array, list[Array]]:
-        totals = segment_totals(weighted(jnp.stack([jnp.ones_like(weights), *others], 1), weights), leaf, n_leaves)
-        return self._joint_steps(weights, leaf, totals[:, :1], l2), list(totals.T)
-
-    def _joint_steps(self, weights: Array, leaf: Array, weight: Array, l2: Array) -> Array:
-        n_leaves, terms = len(weight), (self.gradient, self.curvature)
-        gradient, curvature = (segment_totals(weighted(term, weights), leaf, n_leaves) for term in terms)
+    def leaf_steps(self, weights: Array, leaf: Array, n_leaves: int, l2: Array) -> Array:
+        terms = self.gradient, self.curvature, jnp.ones_like(weights)[:, None]
+        gradient, curvature, weight = (segment_totals(weighted(term, weights), leaf, n_leaves) for term in terms)
         newton = divide(-gradient, curvature + l2 * divide(total(curvature), total(weight))[None])
         group_sum = sum_over_segments(self.rows._replace(slope=take(newton, leaf)), weights, leaf, n_leaves)
         slope = jnp.sum(gradient * newton, 1)

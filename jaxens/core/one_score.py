@@ -42,15 +42,13 @@ class OneScore(Struct):
         return None if each is None else each[self.index]
 
     def others(self, earlier: Array | None, turn: Turn) -> Array | None:
-        return earlier if earlier is None or turn.later is None else jnp.logaddexp(earlier, turn.later)
+        return earlier if earlier is None or turn.later is None else _add_in_logs(earlier, turn.later)
 
     def including(self, earlier: Array | None, score: Array) -> Array | None:
         """The summary of the earlier scores, once this one has its new value."""
         if earlier is None:
             return None
-        return (
-            jnp.logaddexp(earlier, score) if self.whole.couples_by_logsumexp else earlier.at[:, self.index].set(score)
-        )
+        return _add_in_logs(earlier, score) if self.whole.couples_by_logsumexp else earlier.at[:, self.index].set(score)
 
 
 class AllScores(Struct):
@@ -60,6 +58,12 @@ class AllScores(Struct):
 
     def __call__(self, scores: Array, target: tuple[PyTree, None]) -> Array:
         return self.whole(scores, target[0])
+
+
+def _add_in_logs(one: Array, other: Array) -> Array:
+    """`logaddexp` without its cases for infinities and its `log1p`, which add time and no precision to a score."""
+    is_first = one > other
+    return jnp.where(is_first, one, other) + jnp.log(1 + jnp.exp(jnp.where(is_first, other - one, one - other)))
 
 
 def others_of_each(loss: Loss, scores: Array) -> Array | None:
@@ -85,5 +89,5 @@ def take_turns(loss: Loss, scores: Array) -> tuple[Array | None, Turn]:
     if not loss.couples_by_logsumexp:
         return scores, Turn(columns, None)
     empty = jnp.full_like(columns[0], _EMPTY)
-    later = lax.scan(lambda later, score: (jnp.logaddexp(later, score), later), empty, columns, reverse=True)[1]
+    later = lax.scan(lambda later, score: (_add_in_logs(later, score), later), empty, columns, reverse=True)[1]
     return empty, Turn(columns, later)

@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from jaxens.core.arrays import add_rows, divide, from_ordinal, pad_rows, per_row, put, to_ordinal
 from jaxens.core.mesh import add_shards, layout_of, on_shards
+from jaxens.core.programs import bounded_jit
 
 _MASKED_BLOCK_VALUES = 2**28
 _MAX_MASKED_SEGMENTS = 1024
@@ -32,7 +33,7 @@ def weighted_mean_or_zero(values: Array, weights: Array) -> Array:
     return divide(total(weighted(values, weights)), total(weights))
 
 
-@partial(jax.jit, static_argnames="n_segments")
+@partial(bounded_jit, static_argnames="n_segments")
 def segment_totals(values: Array, segment: Array, n_segments: int) -> Array:
     """Sum `values` of shape (rows, columns) into (n_segments, columns)."""
     if layout_of("rows") is None:

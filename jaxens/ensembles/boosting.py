@@ -26,10 +26,10 @@ from jaxens.core.learner import (
 from jaxens.core.line_search import LineSearch
 from jaxens.core.loss import Loss
 from jaxens.core.one_score import OneScore, Turn, take_turns
-from jaxens.core.programs import bounded_jit
 from jaxens.core.pytree import PyTree, static
 from jaxens.core.settings import Number
 from jaxens.core.splicing import check_same_kind
+from jaxens.core.sums import total, weighted
 from jaxens.ensembles import coupled
 from jaxens.ensembles.quadratic import joint_line_search_at, line_search_at, pseudo_residuals
 from jaxens.ensembles.rounds import FittedRounds
@@ -86,7 +86,7 @@ class Boosting(Wrapper, SteppedLearner):
             data = data.replace(weights=held_out.train[0])
         start = data.best_constant(loss) if self.earlier is None else self.earlier.start
         scores = [self._first_scores(start, rows, loss) for rows in _tracked(data)]
-        best_loss = _mean_losses(loss, scores, data, held_out)[-1]
+        best_loss = jnp.zeros((), float) if self.patience is None else _mean_losses(loss, scores, data, held_out)[-1]
         return _State(key, start, held_out, scores, best_loss, jnp.int32(0), jnp.int32(0))
 
     def _first_scores(self, start: Array, data: Data, loss: Loss) -> Array:
@@ -204,7 +204,8 @@ class Boosting(Wrapper, SteppedLearner):
         if not self.learner.refits_leaves:
             step_size *= searches[0].multiplier(data.weights, directions[0], is_newton_step=self.order == 2)
         # A gradient that is not a number must spoil the model, where rounding to integers would hide it.
-        step_size = jnp.where(jnp.isfinite(searches[0].gradient).all(), step_size, jnp.nan)
+        pull = total(weighted(jnp.abs(searches[0].gradient), data.weights))
+        step_size = jnp.where(jnp.isfinite(pull).all(), step_size, jnp.nan)
         return member, step_size, directions
 
     def predict(self, params: FittedRounds, X: Array) -> Array:
@@ -265,14 +266,16 @@ def _is_stuck(params: FittedRounds, data: Data) -> bool:
     return bool(is_flat and 0 < step_sizes.max() < 1 and data.has_varied_targets())
 
 
-@partial(bounded_jit, static_argnames="n_rounds")
 def _settle(state: _State, step_sizes: Array, losses: list[Array], n_rounds: int) -> tuple[Array, Array, list[Array]]:
     """Silence the rounds after the best, and blank the losses of those not run."""
-    index = jnp.arange(n_rounds)
+    # What the driver has brought to the host needs no program.
+    xp: Any = np if isinstance(step_sizes, np.ndarray) else jnp
+    index, n_absent = np.arange(n_rounds), n_rounds - len(step_sizes)
+    was_run, is_kept = (index < xp.asarray(count) for count in (state.rounds_run, state.best_round))
     # Early stopping would otherwise hide a round that failed.
-    start = jnp.where(jnp.isnan(losses[0]).any(), jnp.nan, state.start)
-    histories = [jnp.where(index < state.rounds_run, pad_rows(each, n_rounds), jnp.nan) for each in losses]
-    return start, jnp.where((index < state.best_round)[:, None], pad_rows(step_sizes, n_rounds), 0), histories
+    start = xp.where(xp.isnan(losses[0]).any(), np.nan, xp.asarray(state.start))
+    histories = [xp.where(was_run, xp.pad(each, (0, n_absent)), np.nan) for each in losses]
+    return start, xp.where(is_kept[:, None], xp.pad(step_sizes, [(0, n_absent), (0, 0)]), 0), histories
 
 
 @factory

@@ -80,12 +80,12 @@ class Replicate(Wrapper, SteppedLearner):
 
     def _fit_members(self, state: Array, prepared: PyTree, data: Data, loss: Loss, indices: Array) -> PyTree:
         def fit_member(index: Array) -> tuple[PyTree, Array]:
-            key = jax.random.fold_in(state, index)
-            return self.learner.fit(key, prepared, data, loss), jnp.packbits(
-                self.learner.row_weights(key, data, loss) > 0
-            )
+            params, weights = self.learner._fit_with_row_weights(jax.random.fold_in(state, index), prepared, data, loss)
+            return params, jnp.packbits(weights > 0)
 
-        return map_in_blocks(fit_member, indices, working_bytes(prepared, data, loss))
+        # Outside a trace the driver runs chunks side by side. Inside one, the kernels share out a block's trees.
+        is_whole = self.learner._uses_kernels and len(indices) == self.n_members
+        return map_in_blocks(fit_member, indices, working_bytes(prepared, data, loss), one_a_core=is_whole)
 
     def finish(self, state: Array, pieces: PyTree, data: Data, loss: Loss) -> FittedMembers:
         (members, in_bag), n_rows = pieces, len(data.X) - data.n_padding

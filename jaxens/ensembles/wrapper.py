@@ -84,6 +84,11 @@ class View(Wrapper):
         own, inner = jax.random.split(key)
         return self.learner.row_weights(inner, self.view(own, None, data, loss)[1], loss)
 
+    def _fit_with_row_weights(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> tuple[PyTree, Array]:
+        own, inner = jax.random.split(key)
+        params, weights = self.learner._fit_with_row_weights(inner, *self.view(own, prepared, data, loss), loss)
+        return self.wrap(own, params, data, loss), weights
+
     def count_steps(self, data: Data) -> int:
         return self.learner.count_steps(data)
 

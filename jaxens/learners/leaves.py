@@ -4,12 +4,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, vmap
 
-from jaxens.core.arrays import per_row
+from jaxens.core.arrays import divide, per_row
 from jaxens.core.data import Data
 from jaxens.core.groups import Row, sum_over_segments
 from jaxens.core.learner import Learner
 from jaxens.core.loss import Loss, best_constants
 from jaxens.core.sums import segment_totals, weighted
+from jaxens.losses._classification import Softmax
+from jaxens.trees.leaf_sums import LeafRows
 
 
 class LeafLearner(Learner):
@@ -33,11 +35,15 @@ def fit_leaves(data: Data, loss: Loss, leaf: Array, n_leaves: int, l2: Array) ->
     leaf's rows, and `l2` pools it with that much weight of the whole tree's prediction.
     """
     rows, factors = Row(data.y, data.offset), [] if data.curvature is None else [data.curvature]
-    if data.line_search is not None:
-        steps, totals = data.line_search._leaf_steps_and_totals(data.weights, leaf, n_leaves, l2, factors)
-        return steps, totals[0], totals[1] if factors else None
+    if (search := data.line_search) is not None and search.gradient.ndim == 1 and factors:
+        totals = LeafRows(leaf, data.weights, n_leaves).totals(search.gradient, search.curvature, *factors)
+        return search._steps_from_totals(data.weights, leaf, l2, *totals[:3]), totals[0], totals[3]
+    if isinstance(loss, Softmax) and data.offset is None and not factors and n_leaves * loss.n_scores < 2**31:
+        return *_class_shares(data, loss.n_scores, leaf, n_leaves, l2), None
     sums = segment_totals(weighted(jnp.stack([jnp.ones_like(data.weights), *factors], 1), data.weights), leaf, n_leaves)
     weights, curvatures = sums[:, 0], sums[:, 1] if factors else None
+    if search is not None:
+        return search.leaf_steps(data.weights, leaf, n_leaves, l2), weights, curvatures
     group_sum = sum_over_segments(rows, data.weights_with_curvature(), leaf, n_leaves)
     values = best_constants(loss, group_sum, data.y, data.offset is not None, as_scores=False)
     whole = jnp.broadcast_to(loss.pool(values, jnp.where(weights.max() > 0, weights, 1)), values.shape)
@@ -45,3 +51,17 @@ def fit_leaves(data: Data, loss: Loss, leaf: Array, n_leaves: int, l2: Array) ->
     shrunk = vmap(loss.pool, 1)(jnp.stack([values, whole]), shares)
     # Pooling with nothing would still round, and a pure leaf should predict its target exactly.
     return jnp.where(per_row((l2 == 0) & (weights > 0), values), values, shrunk), weights, curvatures
+
+
+def _class_shares(data: Data, n_classes: int, leaf: Array, n_leaves: int, l2: Array) -> tuple[Array, Array]:
+    """The same values and weights under softmax, with one add for each row in place of one for each class."""
+    weights, label = (
+        weighted(jnp.ones((len(leaf), 1)), data.weights),
+        jnp.clip(data.y.astype(jnp.int32), 0, n_classes - 1),
+    )
+    counts = segment_totals(weights, leaf * n_classes + label, n_leaves * n_classes).reshape(n_leaves, n_classes)
+    leaf_weights, overall = counts.sum(1, keepdims=True), segment_totals(weights, label, n_classes).T
+    prior_weights = jnp.where(leaf_weights > 0, l2, 1)
+    shares = (counts + prior_weights * divide(overall, overall.sum())) / (leaf_weights + prior_weights)
+    # Division may be done as a product, and a pure leaf should predict exactly 1.
+    return jnp.where((counts == leaf_weights) & (prior_weights == 0), 1, shares), leaf_weights[:, 0]

@@ -150,7 +150,7 @@ class Tree(GrownTree):
 
     def grow(self, problem: Problem, data: Data) -> tuple[FittedTree, Array]:
         fitted, leaf = super().grow(problem, data)
-        if self.monotone is not None:
+        if self.monotone is not None and problem.max_depth is not None:
             fitted = made_monotone(fitted, self._signs(data, problem.loss), problem.max_depth)
         return fitted, leaf
 
@@ -161,7 +161,7 @@ class Tree(GrownTree):
         if expects_kernels() or divides_rows():
             # The kernels skip rows of weight 0, and gathering would move rows between devices.
             return grow(sampled(searched, self.search_fraction, gathers=False).replace(routes_all_rows=True))
-        nodes = grow(sampled(searched, self.search_fraction, gathers=True).replace(routes_all_rows=False))[0]
+        nodes: Any = grow(sampled(searched, self.search_fraction, gathers=True).replace(routes_all_rows=False))[0]
         return nodes, find_binned_leaves(nodes, problem.bins)
 
     def review(self, params: FittedTree, data: Data, loss: Loss) -> None:

@@ -61,6 +61,20 @@ def test_the_kernel_finds_the_oblique_leaves_that_jax_finds():
     np.testing.assert_array_equal(jax.vmap(calls.find_oblique_leaves, (0, None, None))(nodes, features, 3), expected)
 
 
+@pytest.mark.parametrize(("n_rows", "n_leaves"), [(1, 1), (1000, 700), (100_001, 9)])
+def test_sums_by_leaf_are_rounded_once_and_leave_out_rows_of_weight_zero(n_rows, n_leaves):
+    rng = np.random.default_rng(n_rows)
+    leaf, weights = rng.integers(0, n_leaves, n_rows), rng.integers(0, 3, n_rows).astype(np.float32)
+    columns = rng.normal(size=(3, n_rows)).astype(np.float32)
+    expected = [np.bincount(leaf, weights * each, n_leaves) for each in (1, *columns)]
+    columns[:, weights == 0] = np.nan
+    totals = calls.sum_by_leaf(leaf, weights, tuple(columns), n_leaves, 1)
+    np.testing.assert_allclose(totals, expected, rtol=1e-7)
+    np.testing.assert_array_equal(calls.sum_by_leaf(leaf, weights, tuple(columns), n_leaves, 3), totals)
+    astray = calls.sum_by_leaf(rng.integers(-(2**31), 2**31, n_rows), weights, tuple(columns), n_leaves)
+    assert astray[0].sum() == weights.sum()
+
+
 def scrambled(nodes, rng):
     def scramble(field):
         if field.dtype.kind not in "iu":

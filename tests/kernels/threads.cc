@@ -12,6 +12,7 @@
 
 #include "binning.h"
 #include "grow.h"
+#include "leaf_sums.h"
 #include "leaves.h"
 
 namespace {
@@ -135,6 +136,19 @@ auto run(const Table& table, Kind kind, Threads threads) {
   return std::make_tuple(by_row, feature, threshold, left, levels, leaf, found, sums);
 }
 
+std::vector<float> sum_many_rows(Threads threads) {
+  constexpr int32_t kManyRows = 150000;
+  std::vector<int32_t> leaf(kManyRows);
+  std::vector<float> values(kManyRows), totals(28);
+  for (int32_t row = 0; row < kManyRows; ++row) {
+    leaf[row] = row % 7;
+    values[row] = 1 + std::sin(static_cast<float>(row));
+  }
+  const float* column = values.data();
+  jaxens::sum_by_leaf<float>({kManyRows, 7, leaf.data(), column, {column, column, column}, totals.data()}, threads);
+  return totals;
+}
+
 bool passes_on_exceptions() {
   EagerPool pool;
   jaxens::Team team({&pool, 4, true});
@@ -153,6 +167,8 @@ bool passes_on_exceptions() {
 int main() {
   const Table table;
   int n_failures = passes_on_exceptions() ? 0 : 1;
+  EagerPool sum_pool;
+  n_failures += sum_many_rows({&sum_pool, 3, true}) != sum_many_rows({}) ? 1 : 0;
   for (const Kind kind : {Kind::kShallow, Kind::kBestFirst, Kind::kFull, Kind::kClassTree, Kind::kOblivious,
                           Kind::kObliviousAlone, Kind::kOblique}) {
     const auto expected = run(table, kind, {});

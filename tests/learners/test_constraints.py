@@ -10,6 +10,8 @@ import pytest
 from sklearn.ensemble import HistGradientBoostingRegressor
 
 import jaxens as je
+from jaxens.core.learner import prepare
+from jaxens.trees.grow import grow, grow_in_jax
 from tests.helpers import assert_monotone, fit, regression
 
 losses = je.losses
@@ -102,3 +104,13 @@ def test_only_columns_of_one_group_interact(member):
 def test_bad_settings_are_named(settings, loss, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fit(je.gradient_boosting(**settings), pd.DataFrame({"x": [1, 2], "kind": ["a", "b"]}), [1.0, 2], loss=loss)
+
+
+@pytest.mark.parametrize("grower", [grow, grow_in_jax], ids=["default", "jax"])
+def test_setting_missing_values_apart_counts_as_a_use_of_the_column(grower):
+    X = np.random.default_rng(0).normal(size=(200, 2)).astype(np.float32)
+    X[::2, 1] = np.nan
+    learner = je.tree(max_depth=2, interactions=[[0], [1]])
+    data = je.Data(jax.numpy.asarray(X), 10.0 * (X[:, 0] > 0) + np.isnan(X[:, 1]), np.ones(200, np.float32))
+    nodes = grower(learner.problem(jax.random.key(0), prepare(learner, data), data, je.losses.squared_error()))[0]
+    assert nodes.feature[nodes.left > 0].tolist() == [0, 0, 0]

@@ -3,6 +3,7 @@
 #include "call.h"
 #include "export.h"
 #include "grow.h"
+#include "leaf_sums.h"
 #include "leaves.h"
 
 namespace jaxens {
@@ -116,6 +117,19 @@ void grow_tree(Call& call, const Array& upper) {
 }
 
 template <class Real>
+void sum(Call& call, const Array& weights) {
+  LeafTotals<Real> job;
+  job.n_rows = weights.length(0);
+  job.n_leaves = call.setting("n_leaves");
+  job.weights = weights.as<Real>({job.n_rows});
+  job.leaf = call.input().as<int32_t>({job.n_rows});
+  for (const Real*& column : job.columns) column = call.input().as<Real>({job.n_rows});
+  job.totals = call.output().as<Real>({int64_t{1 + job.kColumns} * job.n_leaves});
+  require(job.n_leaves > 0, "there are no leaves");
+  sum_by_leaf(job, call.threads());
+}
+
+template <class Real>
 Features<Real> read_features(const Array& X) {
   require(X.length(1) > 0, "there are no features");
   return {X.length(0), X.length(1), X.as<Real>({X.length(0), X.length(1)})};
@@ -196,6 +210,7 @@ void in_precision(Call& call) {
 
 JAXENS_HANDLER(jaxens_bin, bin);
 JAXENS_HANDLER(jaxens_grow, grow_tree);
+JAXENS_HANDLER(jaxens_sum_by_leaf, sum);
 JAXENS_HANDLER(jaxens_find_leaves, find);
 JAXENS_HANDLER(jaxens_add_leaves, add);
 JAXENS_HANDLER(jaxens_find_oblique_leaves, find_oblique);

@@ -84,6 +84,14 @@ def grow_tree(problem: "Problem", is_heap: bool, n_threads: int = 0) -> tuple[Ar
     return tuple(found)
 
 
+def sum_by_leaf(leaf: Array, weights: Array, columns: tuple[Array, ...], n_leaves: int, n_threads: int = 0) -> Array:
+    """(4, leaves): the weights, and the weighted sums of the three `columns`."""
+    real = _precision_of(weights, *columns)
+    inputs = _as(real, weights), _as(np.int32, leaf), *(_as(real, column) for column in columns)
+    (totals,) = call_handler("sum_by_leaf", [((4 * n_leaves,), real)], *inputs, n_leaves=n_leaves, n_threads=n_threads)
+    return totals.reshape(4, n_leaves).astype(jnp.result_type(weights, *columns))
+
+
 def find_leaves(nodes: "Nodes", X: Array, n_threads: int = 0) -> Array:
     """Each row's leaf in one tree."""
     real, stack = _precision_of(X, nodes.threshold), jax.tree.map(lambda field: field[None], nodes)

@@ -19,6 +19,8 @@ namespace {
 
 // A tree with fewer cells than this for each thread is not worth waking one.
 constexpr int64_t kCellsPerThread = 32768;
+// Deep trees mostly come in forests, whose other trees keep the other threads busy.
+constexpr int64_t kCellsPerThreadIfDeep = 1 << 19;
 constexpr int32_t kLeastRowsPerStripe = 1024;
 
 // Grows a tree whose nodes each choose their own split.
@@ -44,20 +46,22 @@ class Grower {
     }
     if (problem_.max_leaves > 0) {
       grow_best_first(root);
+    } else if (team_.size() > 1) {
+      grow_together(root);
     } else {
-      grow_fully(root);
+      return grow_alone(root);
     }
-    // Numbering the nodes only now keeps the table independent of the order in which threads made them.
-    std::vector<Node<Real>*> nodes{&root};
+    // Numbering the nodes only now, in the order of `grow_alone`, keeps the table independent of the threads.
     std::vector<Node<Real>*> holders;
-    for (size_t index = 0; index < nodes.size(); ++index) {
-      Node<Real>& node = *nodes[index];
+    for (std::vector<Node<Real>*> stack{&root}; !stack.empty();) {
+      Node<Real>& node = *stack.back();
+      stack.pop_back();
       if (node.ranges != nullptr && node.holds_rows()) holders.push_back(&node);
       if (node.left == nullptr) continue;
       if (problem_.max_leaves == 0) write(node);
-      nodes.insert(nodes.end(), {node.left, node.left + 1});
+      for (Node<Real>* child : larger_first(node)) stack.push_back(child);
     }
-    write_leaves(problem_, tree_, bins_, rows_, holders, team_);
+    write_leaves(tree_, bins_, rows_, holders, team_);
   }
 
  private:
@@ -105,23 +109,46 @@ class Grower {
     }
   }
 
-  // Stacks the children that divide, with the smaller on top, which keeps the stack and its histograms few.
-  static void push_children(const Node<Real>& node, std::vector<Node<Real>*>& stack) {
+  // Stacking the smaller child on top keeps a stack, and so its histograms, short.
+  static std::array<Node<Real>*, 2> larger_first(const Node<Real>& node) {
     const int larger = node.left[1].n_rows > node.left[0].n_rows ? 1 : 0;
-    for (Node<Real>* child : {node.left + larger, node.left + 1 - larger}) {
+    return {node.left + larger, node.left + 1 - larger};
+  }
+
+  static void push_children(const Node<Real>& node, std::vector<Node<Real>*>& stack) {
+    for (Node<Real>* child : larger_first(node)) {
       if (child->divides) stack.push_back(child);
     }
   }
 
+  // Depth first, writing each node at once and then reusing its memory, so that a deep tree stays in cache.
+  void grow_alone(Node<Real>& root) {
+    Arena& arena = members_[0].arena;
+    for (std::vector<std::pair<Node<Real>*, Arena::Mark>> stack{{&root, arena.mark()}}; !stack.empty();) {
+      Node<Real>& node = *stack.back().first;
+      arena.rewind(stack.back().second);
+      stack.pop_back();
+      if (node.divides) {
+        divide(node, Crew(0));
+        write(node);
+      }
+      if (node.holds_rows()) {
+        rows_.label(bins_, node, 0, tree_.leaf_of_row);
+      } else {
+        for (Node<Real>* child : larger_first(node)) stack.emplace_back(child, arena.mark());
+      }
+    }
+  }
+
   // The whole team divides the large nodes, and then each member takes subtrees of its own.
-  void grow_fully(Node<Real>& root) {
+  void grow_together(Node<Real>& root) {
     std::vector<Node<Real>*> large;
     std::vector<Node<Real>*> subtrees;
     if (root.divides) large.push_back(&root);
     while (!large.empty()) {
       Node<Real>* node = large.back();
       large.pop_back();
-      if (team_.size() > 1 && node->n_rows > root.n_rows / (2 * team_.size())) {
+      if (node->n_rows > root.n_rows / (2 * team_.size())) {
         divide(*node, Crew(team_));
         push_children(*node, large);
       } else {
@@ -188,7 +215,9 @@ void grow_with(const Problem<Real>& problem, const Tree<Real>& tree, int32_t n_s
 template <class Real>
 void grow(const Problem<Real>& problem, const Tree<Real>& tree, Threads threads) {
   const Bins& bins = problem.bins;
-  Team team(threads.for_work(int64_t{bins.n_rows} * bins.n_features, kCellsPerThread));
+  const bool is_deep = !problem.shares_scale && !problem.is_heap;
+  Team team(
+      threads.for_work(int64_t{bins.n_rows} * bins.n_features, is_deep ? kCellsPerThreadIfDeep : kCellsPerThread));
   clear_table(problem, tree);
   if (!problem.shares_scale) return grow_with<NodeSums<Real>>(problem, tree, 1, team);
   const int32_t n_stripes = threads.for_work(bins.n_rows, kLeastRowsPerStripe).count;

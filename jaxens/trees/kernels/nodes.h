@@ -22,31 +22,31 @@ struct Range {
 // A row goes right if `sum(slopes * features[columns])` is above the threshold.
 template <class Real>
 struct Plane {
-  int32_t* columns;
-  Real* slopes;
-  Real threshold;
+  int32_t* columns = nullptr;
+  Real* slopes = nullptr;
+  Real threshold = 0;
 };
 
 template <class Real>
 struct Node {
-  Range* ranges;   // one for each segment of `Rows`
-  int32_t n_rows;  // of positive weight
-  int32_t depth;
-  uint32_t seed;
-  const uint32_t* groups;  // the interaction groups that hold every feature above it, or null for all
+  Range* ranges = nullptr;  // one for each segment of `Rows`
+  int32_t n_rows = 0;       // of positive weight
+  int32_t depth = 0;
+  uint32_t seed = 0;
+  const uint32_t* groups = nullptr;  // the interaction groups that hold every feature above it, or null for all
 
-  Scale<Real> scale;
-  int32_t n_scores;  // how many targets are summed
-  int32_t first_class;
-  bool is_impure;
-  Sum* histogram;
+  Scale<Real> scale{};
+  int32_t n_scores = 0;  // how many targets are summed
+  int32_t first_class = 0;
+  bool is_impure = false;
+  Sum* histogram = nullptr;
 
   Split<Real> split;
   Plane<Real> plane;
-  bool divides;   // whether `split` is worth making
-  Node* left;     // null for a leaf; the right child follows it
-  int32_t place;  // in the node table
-  int32_t leaf;   // the leaf number that it has, or hands to its left child
+  bool divides = false;  // whether `split` is worth making
+  Node* left = nullptr;  // null for a leaf; the right child follows it
+  int32_t place = 0;     // in the node table
+  int32_t leaf = 0;      // the leaf number that it has, or hands to its left child
 
   // A last split leaves the rows where they are.
   bool holds_rows() const { return left == nullptr || left->ranges == nullptr; }
@@ -153,20 +153,23 @@ class Rows {
   // Short runs keep the stripes even when the table is sorted.
   static constexpr int32_t kRowsPerDeal = 512;
 
-  // Calls `body` with a function that says whether a row goes right.
+  // Calls `body` with a function that gives 1 for a row that goes right, and otherwise 0.
   template <class Real, class Body>
   static void with_rule(const Bins& bins, const Split<Real>& split, const Body& body) {
     bins.with_column(split.feature, [&](const auto* column) {
       const uint32_t missing_right = split.missing_right ? 1 : 0;
       if (split.has_levels) {
-        return body([column, missing_right, levels = split.levels](int32_t row) {
-          const uint32_t code = std::min<uint32_t>(column[row], 32 * kMostLevelWords - 1);
-          return ((levels[code / 32] >> code % 32 & 1) ^ missing_right) != 0;
-        });
+        uint8_t sides[256];
+        std::fill_n(sides, 256, missing_right);
+        for (size_t word = 0; word < kMostLevelWords; ++word) {
+          for (uint32_t bits = split.levels[word]; bits != 0; bits &= bits - 1)
+            sides[32 * word + lowest_set_bit(bits)] ^= 1;
+        }
+        return body([column, &sides](int32_t row) { return size_t{sides[column[row] & 255]}; });
       }
       // Subtracting 1 wraps the code of missing values round to the top.
       const uint32_t cut = split.cut - missing_right;
-      return body([column, missing_right, cut](int32_t row) { return column[row] - missing_right > cut; });
+      return body([column, missing_right, cut](int32_t row) { return size_t{column[row] - missing_right > cut}; });
     });
   }
 
@@ -179,7 +182,7 @@ class Rows {
     size_t n_right = 0;
     for (size_t index = 0; index < size; ++index) {
       const int32_t row = rows[index];
-      const bool is_right = goes_right(row);
+      const size_t is_right = goes_right(row);
       rows[index - n_right] = row;
       right[n_right] = row;
       n_right += is_right;

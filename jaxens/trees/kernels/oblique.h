@@ -46,7 +46,7 @@ class alignas(64) Directions {
     std::copy(columns_.begin(), columns_.end(), plane.columns);
     if (const int32_t drawn = split.feature - n_combined_; drawn >= 0) {
       const int64_t width = problem_.bins.width;
-      plane.slopes[drawn] = 1;
+      for (int32_t term = 0; term < n_columns_; ++term) plane.slopes[term] = term == drawn ? 1 : 0;
       plane.threshold = problem_.upper[columns_[drawn] * width + std::min<int64_t>(split.cut, width - 1)];
       return plane;
     }

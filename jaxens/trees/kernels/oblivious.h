@@ -46,7 +46,7 @@ class ObliviousGrower {
       seed_place = 2 * seed_place + (is_right_lighter ? 2 : 1);
       descend(problem_.may_split_at(depth + 1));
     }
-    write_leaves(problem_, tree_, bins_, rows_, level_, team_);
+    write_leaves(tree_, bins_, rows_, level_, team_);
   }
 
  private:

@@ -24,6 +24,7 @@ void clear_table(const Problem<Real>& problem, const Tree<Real>& tree) {
   std::fill_n(tree.threshold, n_nodes, is_oblique ? 0 : kInfinity<Real>);
   std::fill_n(tree.missing_right, n_nodes, false);
   std::fill_n(tree.left, n_nodes, 0);
+  if (!problem.routes_all_rows) std::fill_n(tree.leaf_of_row, problem.bins.n_rows, 0);
   std::fill_n(tree.levels, n_nodes * tree.level_words, 0);
   for (int32_t depth = 0, place = 0; problem.is_heap && depth <= problem.max_depth; ++depth) {
     for (const int32_t end = 2 * place + 1; place < end; ++place) {
@@ -64,11 +65,10 @@ void write_split(const Problem<Real>& problem, const Tree<Real>& tree, Node<Real
   }
 }
 
-// `holders` are the nodes that hold rows. Rows of weight 0 get leaf 0 unless they were routed.
+// `holders` are the nodes that hold rows.
 template <class Real>
-void write_leaves(const Problem<Real>& problem, const Tree<Real>& tree, const Bins& bins, const Rows& rows,
-                  const std::vector<Node<Real>*>& holders, Team& team) {
-  if (!problem.routes_all_rows) std::fill_n(tree.leaf_of_row, bins.n_rows, 0);
+void write_leaves(const Tree<Real>& tree, const Bins& bins, const Rows& rows, const std::vector<Node<Real>*>& holders,
+                  Team& team) {
   team.for_each(rows.n_stripes(), [&](int32_t stripe, int) {
     for (const Node<Real>* node : holders) rows.label(bins, *node, stripe, tree.leaf_of_row);
   });
