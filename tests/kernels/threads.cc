@@ -53,16 +53,17 @@ struct Table {
     std::mt19937 bits(0);
     std::normal_distribution<float> normal;
     for (int32_t row = 0; row < kRows; ++row) {
-      for (int32_t feature = 1; feature < kFeatures; ++feature) X.push_back(normal(bits));
-      X.push_back(static_cast<float>(bits() % 9));
-      targets.push_back(X[X.size() - 2] * X[X.size() - 3] + std::sin(X.back()) + normal(bits));
+      for (int32_t feature = 1; feature < kFeatures; ++feature) features.push_back(normal(bits));
+      features.push_back(static_cast<float>(bits() % 9));
+      targets.push_back(features[features.size() - 2] * features[features.size() - 3] + std::sin(features.back()) +
+                        normal(bits));
       labels.push_back(static_cast<int32_t>(std::abs(targets.back())) % kClasses);
       masses.push_back(static_cast<int32_t>(bits() % 3));
       weights.push_back(static_cast<float>(masses.back()));
     }
   }
 
-  std::vector<float> X, targets, weights;
+  std::vector<float> features, targets, weights;
   std::vector<int32_t> labels, masses;
   std::vector<int32_t> n_levels{0, 0, 0, 0, 0, 9};
 };
@@ -75,8 +76,8 @@ auto run(const Table& table, Kind kind, Threads threads) {
   std::vector<float> upper(size_t{kFeatures} * kWidth);
   std::vector<int32_t> n_used(kFeatures);
   jaxens::bin_features<float, uint8_t>(
-      {kRows, kFeatures, kWidth - 1, kWidth, table.X.data(), table.masses.data(), table.n_levels.data(), by_row.data(),
-       by_column.data(), upper.data(), n_used.data()},
+      {kRows, kFeatures, kWidth - 1, kWidth, table.features.data(), table.masses.data(), table.n_levels.data(),
+       by_row.data(), by_column.data(), upper.data(), n_used.data()},
       threads);
 
   const std::vector<float> ones(size_t{2} * kRows, 1), zeros(kClasses);
@@ -102,7 +103,7 @@ auto run(const Table& table, Kind kind, Threads threads) {
     problem.targets = table.targets.data();
   }
   if (kind == Kind::kOblique) {
-    problem.features = table.X.data();
+    problem.features = table.features.data();
     problem.n_columns = 3;
     problem.n_projections = 2;
     problem.n_drawn = 6;
@@ -121,17 +122,17 @@ auto run(const Table& table, Kind kind, Threads threads) {
                        levels.data(), leaf.data()},
                       threads);
 
-  const jaxens::Features<float> X{kRows, kFeatures, table.X.data()};
+  const jaxens::Features<float> features{kRows, kFeatures, table.features.data()};
   if (kind == Kind::kOblique) {
-    jaxens::find_oblique_leaves<float>({n_nodes, 3, feature.data(), slopes.data(), threshold.data(), left.data()}, X,
-                                       found.data(), threads);
+    jaxens::find_oblique_leaves<float>({n_nodes, 3, feature.data(), slopes.data(), threshold.data(), left.data()},
+                                       features, found.data(), threads);
   } else {
     const jaxens::Forest<float> forest{
         1,           n_nodes,        (n_nodes + 1) / 2, 1,
         4,           feature.data(), threshold.data(),  reinterpret_cast<const uint8_t*>(missing_right.get()),
         left.data(), levels.data()};
-    jaxens::find_leaves(forest, X, found.data(), threads);
-    jaxens::add_leaves(forest, X, {1, 1, table.targets.data(), ones.data(), zeros.data(), sums.data()}, threads);
+    jaxens::find_leaves(forest, features, found.data(), threads);
+    jaxens::add_leaves(forest, features, {1, 1, table.targets.data(), ones.data(), zeros.data(), sums.data()}, threads);
   }
   return std::make_tuple(by_row, feature, threshold, left, levels, leaf, found, sums);
 }

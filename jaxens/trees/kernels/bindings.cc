@@ -10,12 +10,12 @@ namespace jaxens {
 namespace {
 
 template <class Real, class Code>
-void bin_as(Call& call, const Array& X, const Array& n_used, const Array& by_row) {
+void bin_as(Call& call, const Array& features, const Array& n_used, const Array& by_row) {
   Binning<Real, Code> job{};
-  const int32_t n_rows = job.n_rows = X.length(0);
-  const int32_t n_features = job.n_features = X.length(1);
+  const int32_t n_rows = job.n_rows = features.length(0);
+  const int32_t n_features = job.n_features = features.length(1);
   job.n_bins = call.setting("n_bins");
-  job.X = X.as<Real>({n_rows, n_features});
+  job.features = features.as<Real>({n_rows, n_features});
   job.masses = call.input().as<int32_t>({n_rows});
   job.n_levels = call.input().optional<int32_t>({n_features});
   job.n_used = n_used.as<int32_t>({n_features});
@@ -29,11 +29,11 @@ void bin_as(Call& call, const Array& X, const Array& n_used, const Array& by_row
 }
 
 template <class Real>
-void bin(Call& call, const Array& X) {
+void bin(Call& call, const Array& features) {
   const Array n_used = call.output();
   const Array by_row = call.output();
-  if (by_row.item_bytes() == 1) return bin_as<Real, uint8_t>(call, X, n_used, by_row);
-  bin_as<Real, uint16_t>(call, X, n_used, by_row);
+  if (by_row.item_bytes() == 1) return bin_as<Real, uint8_t>(call, features, n_used, by_row);
+  bin_as<Real, uint16_t>(call, features, n_used, by_row);
 }
 
 Bins read_bins(Call& call, const Array& upper) {
@@ -130,9 +130,9 @@ void sum(Call& call, const Array& weights) {
 }
 
 template <class Real>
-Features<Real> read_features(const Array& X) {
-  require(X.length(1) > 0, "there are no features");
-  return {X.length(0), X.length(1), X.as<Real>({X.length(0), X.length(1)})};
+Features<Real> read_features(const Array& features) {
+  require(features.length(1) > 0, "there are no features");
+  return {features.length(0), features.length(1), features.as<Real>({features.length(0), features.length(1)})};
 }
 
 template <class Real>
@@ -155,14 +155,14 @@ Forest<Real> read_forest(Call& call) {
 }
 
 template <class Real>
-void find(Call& call, const Array& X) {
+void find(Call& call, const Array& features) {
   const Forest<Real> forest = read_forest<Real>(call);
-  int32_t* leaves = call.output().as<int32_t>({int64_t{forest.n_trees} * X.length(0)});
-  find_leaves(forest, read_features<Real>(X), leaves, call.threads());
+  int32_t* leaves = call.output().as<int32_t>({int64_t{forest.n_trees} * features.length(0)});
+  find_leaves(forest, read_features<Real>(features), leaves, call.threads());
 }
 
 template <class Real>
-void add(Call& call, const Array& X) {
+void add(Call& call, const Array& features) {
   Forest<Real> forest = read_forest<Real>(call);
   LeafSums<Real> job;
   const Array values = call.input();
@@ -173,13 +173,13 @@ void add(Call& call, const Array& X) {
   const Array start = call.input();
   job.n_groups = start.length(0);
   job.start = start.as<Real>({job.n_groups, job.n_values});
-  job.sums = call.output().as<Real>({int64_t{X.length(0)} * job.n_groups * job.n_values});
+  job.sums = call.output().as<Real>({int64_t{features.length(0)} * job.n_groups * job.n_values});
   require(forest.n_leaves > 0 && job.n_groups > 0, "there are no leaves, or no scores");
-  add_leaves(forest, read_features<Real>(X), job, call.threads());
+  add_leaves(forest, read_features<Real>(features), job, call.threads());
 }
 
 template <class Real>
-void find_oblique(Call& call, const Array& X) {
+void find_oblique(Call& call, const Array& features) {
   ObliqueTree<Real> tree;
   const Array columns = call.input();
   tree.n_nodes = columns.length(0);
@@ -189,7 +189,8 @@ void find_oblique(Call& call, const Array& X) {
   tree.threshold = call.input().as<Real>({tree.n_nodes});
   tree.left = call.input().as<int32_t>({tree.n_nodes});
   require(tree.n_nodes > 0, "a tree has no nodes");
-  find_oblique_leaves(tree, read_features<Real>(X), call.output().as<int32_t>({X.length(0)}), call.threads());
+  find_oblique_leaves(tree, read_features<Real>(features), call.output().as<int32_t>({features.length(0)}),
+                      call.threads());
 }
 
 // A kernel's first input says in which precision it works.

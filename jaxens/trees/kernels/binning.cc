@@ -187,7 +187,7 @@ void bin_features(const Binning<Real, Code>& job, Threads threads) {
     Real* edges = job.upper + feature * job.width + 1;
     std::fill_n(edges - 1, job.width, kInfinity<Real>);
     if (levels_of(feature) > 0) return;
-    finders[member].find(job.X + feature, n_features, job.masses, job.n_rows, job.n_bins, edges);
+    finders[member].find(job.features + feature, n_features, job.masses, job.n_rows, job.n_bins, edges);
     n_edges[feature] = static_cast<int32_t>(std::find(edges, edges + job.n_bins - 1, kInfinity<Real>) - edges);
   });
   finders.clear();
@@ -198,7 +198,7 @@ void bin_features(const Binning<Real, Code>& job, Threads threads) {
     Real values[kRowsPerTile];
     uint32_t codes[kRowsPerTile];
     for (int64_t feature = 0; feature < n_features; ++feature) {
-      for (int32_t row = 0; row < count; ++row) values[row] = job.X[(first + row) * n_features + feature];
+      for (int32_t row = 0; row < count; ++row) values[row] = job.features[(first + row) * n_features + feature];
       if (const int32_t n_levels = levels_of(feature); n_levels > 0) {
         for (int32_t row = 0; row < count; ++row) codes[row] = level_code(values[row], n_levels);
       } else {

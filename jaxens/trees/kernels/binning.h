@@ -21,7 +21,7 @@ struct Binning {
   int32_t n_features;
   int32_t n_bins;
   int32_t width;            // of `upper`: more than `n_bins`, and than any count of levels
-  const Real* X;            // (rows, features)
+  const Real* features;     // (rows, features)
   const int32_t* masses;    // (rows,): the weights as integers
   const int32_t* n_levels;  // (features,), with 0 for a numeric column; or null
 

@@ -66,7 +66,8 @@ template <class Real>
 class ByteWalker {
  public:
   using Leaf = uint8_t;
-  static constexpr int32_t kRows = 256;
+  // Each step waits for the one before, so it needs this many rows to keep the processor busy.
+  static constexpr int32_t kRows = 512;
 
   // A plane holds a byte for each row. A feature with thresholds has two, which count those below each value, and in
   // which NaN is lowest and highest. One with levels has a plane for every eight of them, in which each has a bit.
@@ -77,7 +78,8 @@ class ByteWalker {
     Buffer<Plane> planes;
   };
 
-  ByteWalker(const Forest<Real>& forest, const Features<Real>& X) : forest_(forest), X_(X), columns_(X.n_features) {
+  ByteWalker(const Forest<Real>& forest, const Features<Real>& features)
+      : forest_(forest), features_(features), columns_(features.n_features) {
     for (int32_t tree = 0; tree < forest.n_trees; ++tree) {
       if (!add_steps(tree) || steps_.size() > kMostStepsPerTree * (tree + size_t{4})) return;
     }
@@ -92,16 +94,17 @@ class ByteWalker {
 
   void load(int64_t first, int32_t count, Tile& tile) const {
     int8_t* planes = reinterpret_cast<int8_t*>(tile.planes.reserve(n_planes_));
-    const int64_t n_features = X_.n_features;
+    const int64_t n_features = features_.n_features;
     // The rows are read across their order in memory, which the processor would not foresee.
-    for (int64_t cell = 0; cell < count * n_features; cell += 16) prefetch(X_.values + first * n_features + cell);
+    for (int64_t cell = 0; cell < count * n_features; cell += 16)
+      prefetch(features_.values + first * n_features + cell);
     Real values[kRows] = {};
     uint32_t codes[kRows];
     auto counter = counters_.begin();
     for (const int32_t feature : used_features_) {
       const Column& column = columns_[feature];
       int8_t* __restrict own = planes + column.first_plane * kRows;
-      const Real* source = X_.values + first * n_features + feature;
+      const Real* source = features_.values + first * n_features + feature;
       for (int64_t row = 0; row < count; ++row) values[row] = source[row * n_features];
       if (!column.thresholds.empty()) {
         (counter++)->template count<kRows>(values, codes);
@@ -109,7 +112,7 @@ class ByteWalker {
           own[row] = signed_byte(std::isnan(values[row]) ? 0 : codes[row]);
           own[kRows + row] = signed_byte(std::isnan(values[row]) ? 255 : codes[row]);
         }
-        own += 2 * kRows;
+        own += size_t{2} * kRows;
       }
       if (column.n_level_planes > 0) write_level_planes(values, column.n_level_planes, own);
     }
@@ -118,14 +121,17 @@ class ByteWalker {
   // `leaves` must have room for a whole tile.
   void find(int64_t tree, const Tile& tile, uint8_t* leaves) const {
     vectorized([&] {
-      alignas(32) uint8_t own[kRows];
+      alignas(64) uint8_t own[kRows];
       std::fill_n(own, kRows, first_leaves_[tree]);
       const int8_t* planes = reinterpret_cast<const int8_t*>(tile.planes.data());
       const Step* end = steps_.data() + starts_[tree + 1];
       for (const Step* step = steps_.data() + starts_[tree]; step < end; ++step) {
         const int8_t* plane = planes + step->plane * kRows;
         const auto apply = [&, from = step->from, to = step->to](auto holds) {
-          for (int32_t row = 0; row < kRows; ++row) own[row] = (own[row] == from) & holds(plane[row]) ? to : own[row];
+          for (int32_t row = 0; row < kRows; ++row) {
+            const bool moves = (own[row] == from) & holds(plane[row]);
+            own[row] = moves ? to : own[row];
+          }
         };
         if (const int8_t operand = step->operand; step->tests_levels) {
           apply([operand](int8_t bits) { return (bits & operand) != 0; });
@@ -216,7 +222,7 @@ class ByteWalker {
   }
 
   bool add_test(int64_t node, int32_t from, int32_t to) {
-    const uint32_t feature = feature_at(forest_, node, X_.n_features);
+    const uint32_t feature = feature_at(forest_, node, features_.n_features);
     const Real threshold = std::isnan(forest_.threshold[node]) ? kInfinity<Real> : forest_.threshold[node];
     const bool missing_right = forest_.missing_right[node] != 0;
     Step step{missing_right, feature, threshold, static_cast<uint8_t>(from), static_cast<uint8_t>(to), 0, false};
@@ -242,7 +248,7 @@ class ByteWalker {
   }
 
   void assign_planes() {
-    for (int32_t feature = 0; feature < X_.n_features; ++feature) {
+    for (int32_t feature = 0; feature < features_.n_features; ++feature) {
       Column& column = columns_[feature];
       column.first_plane = n_planes_;
       n_planes_ += (column.thresholds.empty() ? 0 : 2) + column.n_level_planes;
@@ -259,7 +265,7 @@ class ByteWalker {
   }
 
   const Forest<Real>& forest_;
-  const Features<Real>& X_;
+  const Features<Real>& features_;
   std::vector<Column> columns_;
   std::vector<int32_t> used_features_;
   std::vector<ThresholdCounter<Real>> counters_;

@@ -25,8 +25,11 @@ class KeyedWalker {
     int32_t n_rows;
   };
 
-  KeyedWalker(const Forest<Real>& forest, const Features<Real>& X, Team& team)
-      : forest_(forest), X_(X), group_size_(size_t{2} * kGroup * X.n_features), trees_(forest.n_trees) {
+  KeyedWalker(const Forest<Real>& forest, const Features<Real>& features, Team& team)
+      : forest_(forest),
+        features_(features),
+        group_size_(size_t{2} * kGroup * features.n_features),
+        trees_(forest.n_trees) {
     team.for_each(forest.n_trees, [&](int32_t tree, int) { recode(tree); });
     size_t n_nodes = 0;
     for (const Recoded& tree : trees_) n_nodes += tree.left.size();
@@ -40,7 +43,7 @@ class KeyedWalker {
 
   void load(int64_t first, int32_t count, Tile& tile) const {
     const int32_t n_groups = ceil_divide(count, kGroup);
-    const int64_t n_features = X_.n_features;
+    const int64_t n_features = features_.n_features;
     const int32_t n_levels = 32 * forest_.level_words - 1;
     tile.n_rows = count;
     Key* __restrict keys = tile.keys.reserve(n_groups * group_size_);
@@ -48,7 +51,7 @@ class KeyedWalker {
     for (int32_t group = 0; group < n_groups; ++group) {
       const Real* rows[kGroup];
       for (int lane = 0; lane < kGroup; ++lane) {
-        rows[lane] = X_.values + (first + std::min(group * kGroup + lane, count - 1)) * n_features;
+        rows[lane] = features_.values + (first + std::min(group * kGroup + lane, count - 1)) * n_features;
       }
       for (int64_t feature = 0; feature < n_features; ++feature) {
         const size_t place = group * group_size_ + 2 * feature * kGroup;
@@ -113,7 +116,7 @@ class KeyedWalker {
       const Real threshold = forest_.threshold[root + node];
       const uint32_t missing_right = forest_.missing_right[root + node] != 0 ? 1 : 0;
       tree.threshold[node] = key_of(std::isnan(threshold) ? kInfinity<Real> : threshold);
-      tree.place[node] = (2 * feature_at(forest_, root + node, X_.n_features) + missing_right) * kGroup;
+      tree.place[node] = (2 * feature_at(forest_, root + node, features_.n_features) + missing_right) * kGroup;
       tree.left[node] = left[node];
       for (const int side : {0, 1}) depths[left[node] + side] = std::max(depths[left[node] + side], depths[node] + 1);
       for (int64_t word = 0; word < n_words; ++word) {
@@ -156,7 +159,7 @@ class KeyedWalker {
   }
 
   const Forest<Real>& forest_;
-  const Features<Real>& X_;
+  const Features<Real>& features_;
   size_t group_size_;
   std::vector<Recoded> trees_;
   int32_t rows_per_tile_ = 0;

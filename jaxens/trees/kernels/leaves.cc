@@ -25,8 +25,9 @@ struct Found {
 
 // Calls `use(found)` for each tile of rows, and within it for all the wanted trees in order.
 template <class Real, class Wanted, class Use>
-void for_each_tile(const Forest<Real>& forest, const Features<Real>& X, Threads threads, Wanted is_wanted, Use use) {
-  Team team(threads.for_work(int64_t{X.n_rows} * forest.n_trees, kWalksPerThread));
+void for_each_tile(const Forest<Real>& forest, const Features<Real>& features, Threads threads, Wanted is_wanted,
+                   Use use) {
+  Team team(threads.for_work(int64_t{features.n_rows} * forest.n_trees, kWalksPerThread));
   const auto run = [&](const auto& walker) {
     using Walker = std::decay_t<decltype(walker)>;
     struct alignas(64) Member {
@@ -34,10 +35,10 @@ void for_each_tile(const Forest<Real>& forest, const Features<Real>& X, Threads 
       Buffer<typename Walker::Leaf> leaves;
     };
     std::vector<Member> members(team.size());
-    const int32_t size = std::min(walker.rows_per_tile(), std::max(ceil_divide(X.n_rows, team.size()), 1));
-    team.for_each(ceil_divide(X.n_rows, size), [&](int32_t number, int member) {
+    const int32_t size = std::min(walker.rows_per_tile(), std::max(ceil_divide(features.n_rows, team.size()), 1));
+    team.for_each(ceil_divide(features.n_rows, size), [&](int32_t number, int member) {
       using Batch = Found<typename Walker::Leaf>;
-      Batch found{number * size, std::min(size, X.n_rows - number * size), 0, {}, {}};
+      Batch found{number * size, std::min(size, features.n_rows - number * size), 0, {}, {}};
       Member& own = members[member];
       const size_t room = walker.rows_per_tile() + kGroup;
       own.leaves.reserve(Batch::kMostTrees * room);
@@ -55,12 +56,13 @@ void for_each_tile(const Forest<Real>& forest, const Features<Real>& X, Threads 
       }
     });
   };
-  if (X.n_rows >= ByteWalker<Real>::kRows) {
-    if (const ByteWalker<Real> walker(forest, X); walker.pays()) return run(walker);
+  if (features.n_rows >= ByteWalker<Real>::kRows) {
+    if (const ByteWalker<Real> walker(forest, features); walker.pays()) return run(walker);
   }
-  const bool recoding_pays = int64_t{X.n_rows} * 4 >= forest.n_nodes && int64_t{forest.n_trees} * 32 >= X.n_features;
-  if (recoding_pays && X.n_rows >= 2 * kGroup) return run(KeyedWalker<Real>(forest, X, team));
-  run(PlainWalker<Real>(forest, X));
+  const bool recoding_pays =
+      int64_t{features.n_rows} * 4 >= forest.n_nodes && int64_t{forest.n_trees} * 32 >= features.n_features;
+  if (recoding_pays && features.n_rows >= 2 * kGroup) return run(KeyedWalker<Real>(forest, features, team));
+  run(PlainWalker<Real>(forest, features));
 }
 
 // For a single sum, which stays in a register from one tree to the next.
@@ -107,19 +109,20 @@ void add_one_tree(const LeafSums<Real>& job, int64_t n_leaves, const Found<Leaf>
 }  // namespace
 
 template <class Real>
-void find_leaves(const Forest<Real>& forest, const Features<Real>& X, int32_t* leaves, Threads threads) {
+void find_leaves(const Forest<Real>& forest, const Features<Real>& features, int32_t* leaves, Threads threads) {
   const auto copy = [&](const auto& found) {
     for (int index = 0; index < found.n_trees; ++index) {
-      std::copy_n(found.leaves[index], found.n_rows, leaves + found.trees[index] * X.n_rows + found.first_row);
+      std::copy_n(found.leaves[index], found.n_rows, leaves + found.trees[index] * features.n_rows + found.first_row);
     }
   };
-  for_each_tile(forest, X, threads, [](int32_t) { return true; }, copy);
+  for_each_tile(forest, features, threads, [](int32_t) { return true; }, copy);
 }
 
 template <class Real>
-void add_leaves(const Forest<Real>& forest, const Features<Real>& X, const LeafSums<Real>& job, Threads threads) {
+void add_leaves(const Forest<Real>& forest, const Features<Real>& features, const LeafSums<Real>& job,
+                Threads threads) {
   const int64_t row_size = int64_t{job.n_groups} * job.n_values;
-  for (int64_t row = 0; row < X.n_rows; ++row) {
+  for (int64_t row = 0; row < features.n_rows; ++row) {
     for (int64_t index = 0; index < row_size; ++index) job.sums[row * row_size + index] = job.start[index];
   }
   const auto add = [&](const auto& found) {
@@ -128,24 +131,25 @@ void add_leaves(const Forest<Real>& forest, const Features<Real>& X, const LeafS
       vectorized([&] { add_one_tree(job, forest.n_leaves, found, index); });
     }
   };
-  for_each_tile(forest, X, threads, [&](int32_t tree) { return job.factors[tree] != 0; }, add);
+  for_each_tile(forest, features, threads, [&](int32_t tree) { return job.factors[tree] != 0; }, add);
 }
 
 template <class Real>
-void find_oblique_leaves(const ObliqueTree<Real>& tree, const Features<Real>& X, int32_t* leaves, Threads threads) {
+void find_oblique_leaves(const ObliqueTree<Real>& tree, const Features<Real>& features, int32_t* leaves,
+                         Threads threads) {
   constexpr int32_t kRowsPerTile = 512;
-  Team team(threads.for_work(X.n_rows, kWalksPerThread));
-  team.for_each(ceil_divide(X.n_rows, kRowsPerTile), [&](int32_t tile, int) {
+  Team team(threads.for_work(features.n_rows, kWalksPerThread));
+  team.for_each(ceil_divide(features.n_rows, kRowsPerTile), [&](int32_t tile, int) {
     const int32_t first = tile * kRowsPerTile;
     const auto goes_right = [&](int64_t node, int64_t row) {
-      const Real* values = X.values + (first + row) * X.n_features;
+      const Real* values = features.values + (first + row) * features.n_features;
       Real sum = 0;
       for (int64_t term = node * tree.n_columns; term < (node + 1) * tree.n_columns; ++term) {
-        sum += tree.slopes[term] * values[std::clamp(tree.columns[term], 0, X.n_features - 1)];
+        sum += tree.slopes[term] * values[std::clamp(tree.columns[term], 0, features.n_features - 1)];
       }
       return sum > tree.threshold[node];
     };
-    const int32_t count = std::min(kRowsPerTile, X.n_rows - first);
+    const int32_t count = std::min(kRowsPerTile, features.n_rows - first);
     walk(tree.left, tree.n_nodes, (tree.n_nodes + 1) / 2, count, leaves + first, goes_right);
   });
 }

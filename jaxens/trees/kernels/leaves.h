@@ -55,13 +55,14 @@ struct LeafSums {
 
 // Writes the leaves, (trees, rows).
 template <class Real>
-void find_leaves(const Forest<Real>& forest, const Features<Real>& X, int32_t* leaves, Threads threads);
+void find_leaves(const Forest<Real>& forest, const Features<Real>& features, int32_t* leaves, Threads threads);
 
 template <class Real>
-void find_oblique_leaves(const ObliqueTree<Real>& tree, const Features<Real>& X, int32_t* leaves, Threads threads);
+void find_oblique_leaves(const ObliqueTree<Real>& tree, const Features<Real>& features, int32_t* leaves,
+                         Threads threads);
 
 // Adds the trees in their order.
 template <class Real>
-void add_leaves(const Forest<Real>& forest, const Features<Real>& X, const LeafSums<Real>& job, Threads threads);
+void add_leaves(const Forest<Real>& forest, const Features<Real>& features, const LeafSums<Real>& job, Threads threads);
 
 }  // namespace jaxens

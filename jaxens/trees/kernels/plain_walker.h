@@ -56,15 +56,17 @@ class PlainWalker {
     int32_t n_rows;
   };
 
-  PlainWalker(const Forest<Real>& forest, const Features<Real>& X) : forest_(forest), X_(X) {}
+  PlainWalker(const Forest<Real>& forest, const Features<Real>& features) : forest_(forest), features_(features) {}
 
   int32_t rows_per_tile() const { return 512; }
 
-  void load(int64_t first, int32_t count, Tile& tile) const { tile = {X_.values + first * X_.n_features, count}; }
+  void load(int64_t first, int32_t count, Tile& tile) const {
+    tile = {features_.values + first * features_.n_features, count};
+  }
 
   void find(int64_t tree, const Tile& tile, int32_t* leaves) const {
     const Forest<Real> forest = forest_;
-    const int32_t n_features = X_.n_features;
+    const int32_t n_features = features_.n_features;
     const int64_t root = tree * forest.n_nodes;
     walk(forest.left + root, forest.n_nodes, forest.n_leaves, tile.n_rows, leaves, [&](int32_t own, int64_t row) {
       const int64_t node = root + own;
@@ -78,7 +80,7 @@ class PlainWalker {
 
  private:
   const Forest<Real>& forest_;
-  const Features<Real>& X_;
+  const Features<Real>& features_;
 };
 
 }  // namespace jaxens

@@ -130,7 +130,8 @@ Real scan_cuts(const Cuts& cuts, const Rules<Real>& rules, const Scan<Real>& sca
     const Real gain = squares * (left_pull * right_pull / (left_pull + right_pull));
     const bool is_heavy = to_real<Real>(std::min(weight.left(entry), weight.right(entry))) >= least_weight;
     const bool is_in_order = (first_gap * sign <= 0) | (weight.running[entry] == free_weight);
-    const Real allowed = (entry < count) & is_heavy & is_in_order & (gain >= 0) ? gain : kNoGain<Real>;
+    const bool is_allowed = (entry < count) & is_heavy & is_in_order & (gain >= 0);
+    const Real allowed = is_allowed ? gain : kNoGain<Real>;
     gains[entry] = allowed;
     best = std::max(best, bit_cast<Ordinal<Real>>(allowed));
   }
