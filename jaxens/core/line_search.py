@@ -1,5 +1,8 @@
 """How far a boosting round steps: Newton's step where the true loss confirms it, else a search."""
 
+from functools import partial
+
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -83,10 +86,14 @@ class LineSearch(Struct):
 
         if is_proven is None:
             return search(self._lowers_loss(group_sum, newton, gradient))
+
+        # Otherwise `grad` would fill the search's residuals, some thirty for each row, even when it is skipped.
+        @partial(jax.checkpoint, prevent_cse=False)
+        def check_and_search() -> Array:
+            return search(is_proven | self._lowers_loss(group_sum, newton, gradient))
+
         is_in_doubt = for_any_member(self.flat | ~is_proven.all())
-        return lax.cond(
-            is_in_doubt, lambda: search(is_proven | self._lowers_loss(group_sum, newton, gradient)), lambda: newton
-        )
+        return lax.cond(is_in_doubt, check_and_search, lambda: newton)
 
     def _lowers_loss(self, group_sum: GroupSum, newton: Array, gradient: Array) -> Array:
         def change(step: Array, row: Row) -> Array:

@@ -137,8 +137,10 @@ def _differentiable(loss: RowLoss, group_sum: GroupSum, found: Array, *, separab
             above, slope_above = jax.value_and_grad(loss)(value + reach * axis, row)
             below, slope_below = jax.value_and_grad(loss)(value - reach * axis, row)
             slopes, bends = jax.jvp(lambda value: jax.grad(loss)(value, row), (value,), (axis,))
-            parts = [jnp.sum(slopes * axis), above - below, jnp.sum((slope_above - slope_below) * axis)]
-            return jnp.concatenate([jnp.stack(parts), bends])
+            condition = jnp.stack([jnp.sum(slopes * axis), above - below])
+            # Held constant row by row, so that `grad` keeps nothing for the Jacobian.
+            jacobian = lax.stop_gradient(jnp.append(jnp.sum((slope_above - slope_below) * axis), bends))
+            return jnp.concatenate([condition, jacobian])
 
         return jax.vmap(along)(axes).ravel()
 
