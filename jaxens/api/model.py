@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxens.api.aliases import aliased_learner, is_built_in
 from jaxens.api.ladder import first_rows, with_copied_rows
-from jaxens.api.padding import is_built_in_loss, without_training_rows
+from jaxens.api.padding import ignores_padding, without_training_rows
 from jaxens.api.placement import map_rows, needs_mapping
 from jaxens.api.schema import Schema, checked_offset, count_rows, feature_array
 from jaxens.api.shift import Shift
@@ -160,7 +160,7 @@ def inputs_for(model: Model, X: ArrayLike, offset: ArrayLike | None = None) -> I
 
 def data_for(model: Model, X: ArrayLike, y: PyTree, weights: Any, offset: Any) -> tuple[Data, Validity, int]:
     """Checked rows, whether their traced values are valid, and how many come before any padding."""
-    pad = is_built_in_loss(checked_model(model).loss) and not is_traced(model.params)
+    pad = ignores_padding(checked_model(model).loss) and not is_traced(model.params)
     X = model._schema.table.as_array("X", X)
     return *model._schema.data(model.loss, X, y, weights, offset, pad=pad), count_rows("X", X)
 

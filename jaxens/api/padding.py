@@ -32,6 +32,7 @@ from jaxens.learners.linear import Linear
 from jaxens.learners.oblique import ObliqueTree
 from jaxens.learners.oblivious import ObliviousTree
 from jaxens.learners.tree import Tree
+from jaxens.losses._coupled import Coupled
 
 # Exact types, since a subclass may count or keep rows. So do neighbours, networks, landmarks and isotonic calibration.
 _INDIFFERENT_TO_PADDING = {
@@ -46,7 +47,7 @@ _WITH_ROWS_IN_PARAMS = (Replicate, Folded, LeafTargets)
 def may_pad(key: Array, learner: Learner, loss: Loss, n_rows: int, *, has_validation: bool, continues: bool) -> bool:
     """Whether rows of weight 0 at the end would change nothing that `without_padding` cannot undo."""
     parts = list(layers(learner))
-    if not all(type(part) in _INDIFFERENT_TO_PADDING for part in parts) or not is_built_in_loss(loss):
+    if not all(type(part) in _INDIFFERENT_TO_PADDING for part in parts) or not ignores_padding(loss):
         return False
     if continues and any(isinstance(part, _WITH_ROWS_IN_PARAMS) for part in parts):
         # The new members are joined to the earlier ones inside the fit.
@@ -58,9 +59,9 @@ def may_pad(key: Array, learner: Learner, loss: Loss, n_rows: int, *, has_valida
     return is_partitionable and str(jax.random.key_impl(key)) == "threefry2x32"
 
 
-def is_built_in_loss(loss: Loss) -> bool:
-    """A `custom` loss is one: it sees a row at a time. A user's subclass may see them all."""
-    return type(loss).__module__.startswith("jaxens.")
+def ignores_padding(loss: Loss) -> bool:
+    """A `custom` loss does, as it sees a row at a time. A `coupled` one sees them all, and a user's subclass may."""
+    return type(loss).__module__.startswith("jaxens.") and not isinstance(loss, Coupled)
 
 
 def without_padding(params: PyTree, n_rows: int) -> PyTree:

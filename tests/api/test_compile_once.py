@@ -199,3 +199,13 @@ def test_300_fits_and_1000_batch_sizes_give_flat_memory():
             np.testing.assert_allclose(model(rows[:n_rows]), expected[:n_rows], rtol=1e-6, atol=1e-6)
     assert later == []
     assert count_maps() - before < 200
+
+
+def test_a_coupled_loss_sees_the_rows_that_were_given():
+    def within_queries(scores, y, weights):
+        residuals = (scores - y).reshape(11, 7)
+        return jnp.mean(residuals.var(1))
+
+    model = fit(je.boosting(je.stump(), n_rounds=2), X[:77], Y[:77], loss=je.losses.coupled(within_queries))
+    expected = (np.asarray(model(X[:77])) - Y[:77]).reshape(11, 7).var(1).mean()
+    np.testing.assert_allclose([je.evaluate(model, X[:77], Y[:77]), model.params.train_loss[-1]], expected, 1e-5)
