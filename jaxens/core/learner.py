@@ -16,7 +16,7 @@ from jax import Array, lax
 from jaxens.core.blocks import for_any_member, map_in_blocks, map_row_blocks, waits_for_others
 from jaxens.core.data import Data
 from jaxens.core.loss import Loss
-from jaxens.core.mesh import by_row
+from jaxens.core.mesh import by_row, varying_like
 from jaxens.core.pytree import PyTree, Recipe, count_bytes
 
 _MOST_STATES_KEPT = 25
@@ -115,7 +115,7 @@ class Learner(Recipe, abc.ABC):
             steps = jnp.where(factors[..., None, None] == 0, jnp.nan_to_num(predictions), predictions)
             steps = (steps * factors[..., None, None]).swapaxes(1, 2).reshape(len(factors), len(X), *start.shape)
             first = jnp.broadcast_to(start.astype(jnp.result_type(start, steps)), steps.shape[1:])
-            return lax.scan(lambda so_far, step: (so_far + step, None), first, steps)[0]
+            return lax.scan(lambda so_far, step: (so_far + step, None), varying_like(first, steps), steps)[0]
 
         return map_row_blocks(of_block, X, len(factors) * start.size)
 

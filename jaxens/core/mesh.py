@@ -92,6 +92,17 @@ def by_member(fn: Callable[..., PyTree], indices: Array, *shared: PyTree) -> PyT
     return jax.tree.map(lambda leaf: leaf[: len(indices)], stacks)
 
 
+def varying_like(values: PyTree, others: PyTree) -> PyTree:
+    """Inside a user's `shard_map`, `values` typed as differing between devices along any axis that `others` do."""
+    axes = set().union(*(jax.typeof(leaf).manual_axis_type.varying for leaf in jax.tree.leaves(others)))
+
+    def cast(leaf: Array) -> Array:
+        missing = axes - jax.typeof(leaf).manual_axis_type.varying
+        return lax.pcast(leaf, tuple(missing), to="varying") if missing else leaf
+
+    return jax.tree.map(cast, values)
+
+
 def _manually(fn: Callable[..., PyTree], layout: Layout, inner: Layout | None, items: PyTree, shared: PyTree) -> PyTree:
     def local(items: PyTree, shared: PyTree) -> PyTree:
         with laid_out(inner):

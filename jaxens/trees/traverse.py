@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxens.core.arrays import check_width, take, take_cells
-from jaxens.core.mesh import by_row
+from jaxens.core.mesh import by_row, varying_like
 from jaxens.core.order import first_true
 from jaxens.trees.binning import MISSING, Bins, level_codes
 from jaxens.trees.kernels import calls
@@ -24,7 +24,7 @@ def find_leaves(nodes: Nodes, X: Array) -> Array:
 
 def find_leaves_in_jax(nodes: Nodes, X: Array) -> Array:
     row = jnp.arange(len(X), dtype=jnp.int32)
-    return _descend(nodes, lambda node: sends_right(nodes, node, take_cells(X, row, take(nodes.feature, node))), len(X))
+    return _descend(nodes, lambda node: sends_right(nodes, node, take_cells(X, row, take(nodes.feature, node))), X)
 
 
 def sends_right(nodes: Nodes, node: Array, value: Array) -> Array:
@@ -55,7 +55,7 @@ def _find_binned_leaves(nodes: Nodes, upper: Array, codes: Array) -> Array:
         right = (code > rule >> 1) | ((code == MISSING) & (rule & 1 > 0))
         return right if nodes.levels is None else right ^ is_listed(nodes.levels, node, code)
 
-    return _descend(nodes, goes_right, len(bins.codes))
+    return _descend(nodes, goes_right, bins.codes)
 
 
 def find_oblique_leaves(nodes: ObliqueNodes, features: Array) -> Array:
@@ -70,15 +70,15 @@ def find_oblique_leaves_in_jax(nodes: ObliqueNodes, features: Array) -> Array:
         terms = take(nodes.slopes, node) * take_cells(features, row, take(nodes.columns, node))
         return terms.sum(1) > take(nodes.threshold, node)
 
-    return _descend(nodes, goes_right, len(features))
+    return _descend(nodes, goes_right, features)
 
 
-def _descend(nodes: Nodes | ObliqueNodes, goes_right: Callable[[Array], Array], n_rows: int) -> Array:
+def _descend(nodes: Nodes | ObliqueNodes, goes_right: Callable[[Array], Array], rows: Array) -> Array:
     def step_down(node: Array) -> Array:
         left = take(nodes.left, node)
         return jnp.where(left > 0, left + goes_right(node), node)
 
-    node = jnp.zeros(n_rows, jnp.int32)
+    node = varying_like(jnp.zeros(len(rows), jnp.int32), (nodes, rows))
     if nodes.heap_depth is None:
         node = lax.while_loop(lambda node: jnp.any(take(nodes.left, node) > 0), step_down, node)
         return -take(nodes.left, node)

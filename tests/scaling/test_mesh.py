@@ -139,3 +139,19 @@ def test_no_device_is_sent_an_array_of_more_than_one_number_a_row(name):
 def test_misuse_is_refused(learner, y, mesh, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fit(learner, X, y, mesh=mesh())
+
+
+@pytest.mark.parametrize("learner", [BOOSTER, je.random_forest(n_members=2)], ids=["boosting", "forest"])
+def test_a_gradient_through_predictions_in_a_users_shard_map_counts_every_shard(learner):
+    model = fit(learner, X, Y)
+
+    def sum_of_squares(values, rows):
+        params = model.params.replace(members=model.params.members.replace(leaf_values=values))
+        return jnp.sum(model.replace(params=params)(rows) ** 2)
+
+    @jax.shard_map(mesh=mesh_of("d"), in_specs=(PartitionSpec(), PartitionSpec("d")), out_specs=PartitionSpec())
+    def by_shard(values, rows):
+        return jax.lax.psum(sum_of_squares(values, rows), "d")
+
+    found, expected = (jax.jit(jax.grad(f))(model.params.members.leaf_values, NEW) for f in (by_shard, sum_of_squares))
+    np.testing.assert_allclose(found, expected, atol=1e-5)

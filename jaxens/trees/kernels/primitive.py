@@ -12,7 +12,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from jaxens.core.blocks import tuned_for_cpu
-from jaxens.core.mesh import divides_rows, laid_out
+from jaxens.core.mesh import divides_rows, laid_out, varying_like
 from jaxens.core.programs import bounded_jit
 from jaxens.core.pytree import PyTree
 from jaxens.trees.kernels.library import kernels_enabled, target
@@ -37,7 +37,8 @@ def run_kernel(kernel: Function, reference: Function, *arguments: PyTree) -> PyT
     leaves, structure = jax.tree.flatten(arguments)
     results, result_structure = jax.tree.flatten(jax.eval_shape(lambda *each: kernel(*each), *arguments))
     job = _Job(kernel, reference, structure, tuple((result.shape, result.dtype) for result in results))
-    return jax.tree.unflatten(result_structure, _kernel_p.bind(*map(jnp.asarray, leaves), job=job))
+    found = _kernel_p.bind(*map(jnp.asarray, leaves), job=job)
+    return jax.tree.unflatten(result_structure, varying_like(found, leaves))
 
 
 def run_differentiable_kernel(kernel: Function, reference: Function, *arguments: PyTree) -> PyTree:
