@@ -24,6 +24,14 @@ def padded_length(n_rows: int) -> int:
     return -(-n_rows // step) * step
 
 
+def with_less_padding(padded: Any, n_rows: int) -> Any:
+    """At most a quarter more than `n_rows`, for work in which even a few rows cost more than compiling does."""
+    if padded.shape[0] == n_rows:
+        return padded
+    step = max(next_power_of_two(n_rows) // 8, 1)
+    return first_entries(padded, min(-(-n_rows // step) * step, len(padded)))
+
+
 def aligned_array(shape: tuple[int, ...], dtype: Any, allocate: Any = np.empty) -> np.ndarray:
     """A new array that `device_put` need not copy on a CPU."""
     n_bytes = math.prod(shape) * np.dtype(dtype).itemsize

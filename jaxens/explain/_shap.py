@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxens.api.ladder import first_rows
+from jaxens.api.ladder import first_rows, with_less_padding
 from jaxens.api.model import Model, deliver, inputs_for, predictor
 from jaxens.core.arrays import divide
 from jaxens.core.blocks import map_row_blocks
@@ -59,7 +59,7 @@ def shap_values(model: Model, X: ArrayLike) -> Shap:
         (3.0, [[2.0, 1.0]])
     """
     rows, table = inputs_for(model, X), model._schema.table
-    values, base = _shap(predictor(model), rows.features)
+    values, base = _shap(predictor(model), with_less_padding(rows.features, rows.n_rows))
     values, features = first_rows((values, rows.features), rows.n_rows)
     values = deliver(model, X, values, shift=False)
     return Shap(values, deliver(model, X, base), features, table.labels, tuple(table.categorical))

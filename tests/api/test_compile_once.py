@@ -12,7 +12,7 @@ import pytest
 
 import jaxens as je
 from jaxens.api import fit as fitting
-from jaxens.api.ladder import padded_length
+from jaxens.api.ladder import padded_length, with_less_padding
 from jaxens.core import programs
 from tests.helpers import KEY, fit, regression, spy
 
@@ -47,6 +47,11 @@ def test_the_ladder_is_short_and_wastes_little_on_large_tables():
     assert excess[16_384:].max() <= 1 / 16
     assert excess[131_072:].max() <= 1 / 32
     assert len(set(lengths[1:1001])) == 9
+
+
+def test_costly_work_gets_at_most_a_quarter_more_rows():
+    for n_rows in range(600):
+        assert n_rows <= len(with_less_padding(np.empty(padded_length(n_rows)), n_rows)) <= 1.25 * n_rows
 
 
 @pytest.mark.core
