@@ -193,7 +193,8 @@ class Tree(GrownTree):
         if layout_of("rows") is not None or not tuned_for_cpu():
             return super()._add_each(stacked_params, factors, start, X)
         check_width(X, stacked_params.nodes.n_features)
-        return run_differentiable_kernel(_add_in_kernel, Learner._add_each, self, stacked_params, factors, start, X)
+        arguments = self, stacked_params, factors, start, X
+        return run_differentiable_kernel(_add_in_kernel, Learner._add_each, *arguments, row_by_row=True)
 
     def selector(self, trees: FittedTree, X: Array) -> Selector | None:
         return heap_selector(trees, X)

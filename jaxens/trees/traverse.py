@@ -19,7 +19,8 @@ from jaxens.trees.table import Nodes, ObliqueNodes
 def find_leaves(nodes: Nodes, X: Array) -> Array:
     """Each row's leaf number, by walking down from the root."""
     check_width(X, nodes.n_features)
-    return by_row(partial(run_kernel, calls.find_leaves, find_leaves_in_jax), *lax.stop_gradient((X, nodes)))
+    walk = partial(run_kernel, calls.find_leaves, find_leaves_in_jax, row_by_row=True)
+    return by_row(walk, *lax.stop_gradient((X, nodes)))
 
 
 def find_leaves_in_jax(nodes: Nodes, X: Array) -> Array:
@@ -60,7 +61,7 @@ def _find_binned_leaves(nodes: Nodes, upper: Array, codes: Array) -> Array:
 
 def find_oblique_leaves(nodes: ObliqueNodes, features: Array) -> Array:
     check_width(features, nodes.n_features)
-    return run_kernel(calls.find_oblique_leaves, find_oblique_leaves_in_jax, nodes, features)
+    return run_kernel(calls.find_oblique_leaves, find_oblique_leaves_in_jax, nodes, features, row_by_row=True)
 
 
 def find_oblique_leaves_in_jax(nodes: ObliqueNodes, features: Array) -> Array:

@@ -42,6 +42,16 @@ def test_a_mapped_export_gives_what_the_kernels_give():
     np.testing.assert_allclose(jax.export.export(mapped)(batches).call(batches), mapped(batches), atol=1e-6)
 
 
+@pytest.mark.parametrize("learner", [je.stump(), je.bagging(je.tree(max_depth=2), n_members=2)], ids=["one", "sum"])
+def test_maps_over_rows_and_models_in_either_order_equal_a_loop(learner):
+    models, tables = [fit(learner, X, y) for y in (Y, Y**2)], X.reshape(25, 6, 4)
+    stack = jax.tree.map(lambda *leaves: jnp.stack(leaves), *models)
+    expected = np.stack([model(X).reshape(25, 6) for model in models])
+    rows_inside = jax.vmap(jax.vmap(je.predict, (None, 1)), (0, None))(stack, tables.swapaxes(0, 1))
+    rows_outside = jax.vmap(jax.vmap(je.predict, (0, None)), (None, 0), 1)(stack, tables)
+    np.testing.assert_allclose([rows_inside, rows_outside], [expected, expected], atol=1e-6)
+
+
 def test_derivatives_pass_through_the_leaves():
     # Predictions move with the targets' origin, and scale with their unit.
     predictions, slopes = jax.jvp(lambda shift, unit: fit_and_predict(X, unit * Y + shift), (0.0, 1.0), (2.0, 1.0))

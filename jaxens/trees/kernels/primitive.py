@@ -26,26 +26,29 @@ def expects_kernels() -> bool:
     return kernels_enabled() and tuned_for_cpu() and not divides_rows()
 
 
-def run_kernel(kernel: Function, reference: Function, *arguments: PyTree) -> PyTree:
+def run_kernel(kernel: Function, reference: Function, *arguments: PyTree, row_by_row: bool = False) -> PyTree:
     """`reference(*arguments)`, by way of `kernel` where that can run. The result is a constant to autodiff.
 
-    Both functions must close over no array. `reference` is traced only if it is needed.
+    Both functions must close over no array. `reference` is traced only if it is needed. With `row_by_row`, the last
+    argument is a table whose rows each give one row of the result.
     """
     arguments = lax.stop_gradient(arguments)
     if not kernels_enabled():
         return reference(*arguments)
     leaves, structure = jax.tree.flatten(arguments)
     results, result_structure = jax.tree.flatten(jax.eval_shape(lambda *each: kernel(*each), *arguments))
-    job = _Job(kernel, reference, structure, tuple((result.shape, result.dtype) for result in results))
+    job = _Job(kernel, reference, structure, tuple((result.shape, result.dtype) for result in results), row_by_row)
     found = _kernel_p.bind(*map(jnp.asarray, leaves), job=job)
     return jax.tree.unflatten(result_structure, varying_like(found, leaves))
 
 
-def run_differentiable_kernel(kernel: Function, reference: Function, *arguments: PyTree) -> PyTree:
+def run_differentiable_kernel(
+    kernel: Function, reference: Function, *arguments: PyTree, row_by_row: bool = False
+) -> PyTree:
     """The same, with the derivatives of `reference`."""
     if not kernels_enabled():
         return reference(*arguments)
-    run = jax.custom_jvp(partial(run_kernel, kernel, reference))
+    run = jax.custom_jvp(partial(run_kernel, kernel, reference, row_by_row=row_by_row))
     run.defjvp(lambda primals, tangents: jax.jvp(reference, primals, tangents))
     return run(*arguments)
 
@@ -64,6 +67,7 @@ class _Job(NamedTuple):
     reference: Function
     structure: Any
     results: tuple[Shape, ...]
+    row_by_row: bool
     mapped: tuple[tuple[bool, ...], ...] = ()
 
     def on_operands(self, function: Function) -> Function:
@@ -87,9 +91,20 @@ def _result_types(*operands: Any, job: _Job) -> list[Any]:
 def _batch(operands: Sequence[Array], axes: Sequence[int | None], *, job: _Job) -> tuple[Sequence[Array], list[int]]:
     size = next(each.shape[axis] for each, axis in zip(operands, axes, strict=True) if axis is not None)
     moved = [each if axis is None else jnp.moveaxis(each, axis, 0) for each, axis in zip(operands, axes, strict=True)]
+    if job.row_by_row and not job.mapped and all(axis is None for axis in axes[:-1]):
+        return _bind_as_one_table(moved, job), [0] * len(job.results)
     results = tuple(((size, *shape), dtype) for shape, dtype in job.results)
     job = job._replace(results=results, mapped=(*job.mapped, tuple(axis is not None for axis in axes)))
     return _kernel_p.bind(*moved, job=job), [0] * len(results)
+
+
+def _bind_as_one_table(operands: Sequence[Array], job: _Job) -> list[Array]:
+    """A stack of tables in one call, since a call for each would cost more than a few rows do."""
+    *shared, tables = operands
+    n_tables, n_rows, n_columns = tables.shape
+    results = tuple(((n_tables * n_rows, *shape[1:]), dtype) for shape, dtype in job.results)
+    found = _kernel_p.bind(*shared, tables.reshape(n_tables * n_rows, n_columns), job=job._replace(results=results))
+    return [each.reshape(n_tables, n_rows, *each.shape[1:]) for each in found]
 
 
 def _lower_reference(context: Any, *operands: Any, job: _Job) -> Any:
