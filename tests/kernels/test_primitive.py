@@ -58,6 +58,14 @@ def test_derivatives_pass_through_the_leaves():
     np.testing.assert_allclose(slopes, 2 + predictions, atol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:Explicitly requested dtype float64")
+def test_a_forest_fitted_in_float64_predicts_where_that_is_off():
+    with jax.enable_x64(True):
+        model = fit(je.bagging(je.stump(), n_members=2), X, Y)
+        expected = model(X)
+    np.testing.assert_allclose(model(X), expected, atol=1e-6)
+
+
 def test_a_tree_predicts_with_jit_turned_off():
     model = fit(je.stump(), X, Y)
     expected = model(X)

@@ -123,7 +123,9 @@ def _node_arrays(nodes: "Nodes", real: Any) -> list[Array | None]:
 
 
 def _precision_of(*arrays: Array) -> Any:
-    return np.float64 if any(array.dtype == np.float64 for array in arrays) else np.float32
+    widest = np.float64 if any(array.dtype == np.float64 for array in arrays) else np.float32
+    # A model fitted under `enable_x64` may predict outside it.
+    return jax.dtypes.canonicalize_dtype(widest)
 
 
 def _as(dtype: Any, value: Any) -> Array | None:
