@@ -41,7 +41,10 @@ def _any_of_batch(size: int, is_mapped: list[bool], flags: Array) -> tuple[Array
 
 @jax.custom_batching.custom_vmap
 def waits_for_others(flag: Array) -> Array:
-    """Where `for_any_member(flag)` holds, whether this member's own flag does not. Outside `vmap`, a constant."""
+    """In the branch that `for_any_member(flag)` chose, whether this member is there only because another one is.
+
+    Outside `vmap` that is constantly false, so XLA drops whatever depends on it.
+    """
     return jnp.zeros_like(flag)
 
 

@@ -77,7 +77,7 @@ class GrownTree(LeafLearner):
         return grow(problem)
 
     def grow(self, problem: Problem, data: Data) -> tuple[FittedTree, Array]:
-        """The tree, and each row's leaf, as far as `problem.routes_all_rows` asks."""
+        """The tree, and each row's leaf. A row of weight 0 gets its own only if `problem.routes_all_rows`."""
         nodes, leaf = self.structure(problem)
         n_leaves = (len(nodes.left) + 1) // 2
         return FittedTree(nodes, *fit_leaves(data, problem.loss, leaf, n_leaves, jnp.asarray(self.l2))), leaf

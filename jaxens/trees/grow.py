@@ -19,7 +19,7 @@ _MAX_LEVEL_CELLS = 2**26
 
 
 def grow(problem: Problem) -> tuple[Nodes | ObliqueNodes, Array]:
-    """The structure, which is a constant to autodiff, and each row's leaf, as far as `routes_all_rows` asks."""
+    """The structure, which is a constant to autodiff, and each row's leaf. Rows of weight 0 need `routes_all_rows`."""
     if not problem.has_fixed_targets or divides_rows():
         return grow_in_jax(lax.stop_gradient(problem))
     return run_kernel(grow_in_kernel, grow_in_jax, problem)
