@@ -39,7 +39,7 @@ def fit_leaves(data: Data, loss: Loss, leaf: Array, n_leaves: int, l2: Array) ->
         totals = LeafRows(leaf, data.weights, n_leaves).totals(search.gradient, search.curvature, *factors)
         return search._steps_from_totals(data.weights, leaf, l2, *totals[:3]), totals[0], totals[3]
     if isinstance(loss, Softmax) and data.offset is None and not factors and n_leaves * loss.n_scores < 2**31:
-        return *_class_shares(data, loss.n_scores, leaf, n_leaves, l2), None
+        return *_leaf_class_shares(data, loss.n_scores, leaf, n_leaves, l2), None
     sums = segment_totals(weighted(jnp.stack([jnp.ones_like(data.weights), *factors], 1), data.weights), leaf, n_leaves)
     weights, curvatures = sums[:, 0], sums[:, 1] if factors else None
     if search is not None:
@@ -53,15 +53,23 @@ def fit_leaves(data: Data, loss: Loss, leaf: Array, n_leaves: int, l2: Array) ->
     return jnp.where(per_row((l2 == 0) & (weights > 0), values), values, shrunk), weights, curvatures
 
 
-def _class_shares(data: Data, n_classes: int, leaf: Array, n_leaves: int, l2: Array) -> tuple[Array, Array]:
-    """The same values and weights under softmax, with one add for each row in place of one for each class."""
-    weights, label = (
-        weighted(jnp.ones((len(leaf), 1)), data.weights),
-        jnp.clip(data.y.astype(jnp.int32), 0, n_classes - 1),
-    )
+def class_shares(data: Data, n_classes: int) -> Array:
+    """Each class's share of the weight."""
+    weights, label = _weights_and_labels(data, n_classes)
+    counts = segment_totals(weights, label, n_classes)[:, 0]
+    return divide(counts, counts.sum())
+
+
+def _weights_and_labels(data: Data, n_classes: int) -> tuple[Array, Array]:
+    return weighted(jnp.ones((len(data.y), 1)), data.weights), jnp.clip(data.y.astype(jnp.int32), 0, n_classes - 1)
+
+
+def _leaf_class_shares(data: Data, n_classes: int, leaf: Array, n_leaves: int, l2: Array) -> tuple[Array, Array]:
+    """`fit_leaves` under softmax, with one add for each row in place of one for each class."""
+    weights, label = _weights_and_labels(data, n_classes)
     counts = segment_totals(weights, leaf * n_classes + label, n_leaves * n_classes).reshape(n_leaves, n_classes)
-    leaf_weights, overall = counts.sum(1, keepdims=True), segment_totals(weights, label, n_classes).T
+    leaf_weights = counts.sum(1, keepdims=True)
     prior_weights = jnp.where(leaf_weights > 0, l2, 1)
-    shares = (counts + prior_weights * divide(overall, overall.sum())) / (leaf_weights + prior_weights)
+    shares = (counts + prior_weights * class_shares(data, n_classes)[None]) / (leaf_weights + prior_weights)
     # Division may be done as a product, and a pure leaf should predict exactly 1.
     return jnp.where((counts == leaf_weights) & (prior_weights == 0), 1, shares), leaf_weights[:, 0]

@@ -29,7 +29,8 @@ from jaxens.learners.column_rules import (
     link_sign,
     monotone_signs,
 )
-from jaxens.learners.leaves import LeafLearner, check_leaf_values, fit_leaves
+from jaxens.learners.leaves import LeafLearner, check_leaf_values, class_shares, fit_leaves
+from jaxens.losses._classification import Softmax
 from jaxens.trees.binning import Bins, bin_features
 from jaxens.trees.constraints import MAX_MONOTONE_DEPTH, made_monotone
 from jaxens.trees.grow import grow
@@ -102,9 +103,11 @@ class GrownTree(LeafLearner):
             depth_limit=self.depth_limit,
             n_drawn=settings.features_drawn(self.max_features, bins.n_features),
         )
-        if data.curvature is None and has_fixed_targets(loss, rows):
-            return problem.replace(prior=weighted_mean_or_zero(problem.fixed_targets(), data.weights))
-        return problem
+        if data.curvature is not None or not has_fixed_targets(loss, rows):
+            return problem
+        if isinstance(loss, Softmax):
+            return problem.replace(prior=class_shares(data, loss.n_scores))
+        return problem.replace(prior=weighted_mean_or_zero(problem.fixed_targets(), data.weights))
 
 
 class Tree(GrownTree):

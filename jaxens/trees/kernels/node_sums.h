@@ -64,8 +64,8 @@ class NodeSums {
     std::vector<uint64_t> occupied;  // a bit for each bin: zeros between uses
     std::vector<Sum> sums;
     std::vector<int32_t> codes;
-    std::vector<int32_t> slot_of_class;  // zeros between uses
-    std::vector<int32_t> classes;
+    std::vector<uint64_t> present;  // a bit for each class: zeros between uses
+    std::vector<int32_t> slot_of_class;
   };
 
   void allocate(Member& member) const {
@@ -136,41 +136,42 @@ class NodeSums {
       return std::clamp(labels[row], 0, last);
     };
     member.slot_of_class.resize(problem_.n_scores);
-    member.classes.resize(problem_.n_scores + 1);
+    member.present.resize(problem_.n_scores / 64 + 1);
     int32_t* slots = member.slot_of_class.data();
-    int32_t* classes = member.classes.data();
+    uint64_t* present = member.present.data();
     const int32_t first_class = class_of(rows[0]);
     const int32_t n_rows = node.n_rows;
-    int32_t n_classes = 0;
     double weight = 0;
     double other_weight = 0;
     for (int32_t index = 0; index < n_rows; ++index) {
-      const int32_t own = class_of(rows[index]);
-      classes[n_classes] = own;
-      n_classes += 1 - slots[own];
-      slots[own] = 1;
-      weight += weights[rows[index]];
-      other_weight += weights[rows[index]] * Real(own != first_class);
+      const uint32_t own = class_of(rows[index]);
+      present[own / 64] |= uint64_t{1} << own % 64;
+      // Indexing, since compilers turn a choice into a branch, which would be mispredicted.
+      const Real none_or_all[2] = {0, weights[rows[index]]};
+      weight += none_or_all[1];
+      other_weight += none_or_all[own != static_cast<uint32_t>(first_class) ? 1 : 0];
+    }
+    int32_t n_classes = 0;
+    for (size_t word = 0; word < member.present.size(); ++word) {
+      for (uint64_t bits = std::exchange(present[word], 0); bits != 0; bits &= bits - 1) {
+        slots[64 * word + lowest_set_bit(bits)] = ++n_classes;
+      }
     }
     node.is_impure = n_classes > 1;
     node.n_scores = n_classes;
-    if (node.is_impure) {
-      std::sort(classes, classes + n_classes);
-      for (int32_t slot = 1; slot <= n_classes; ++slot) slots[classes[slot - 1]] = slot;
-      node.first_class = slots[first_class];
-      node.scale = {fixed_point_unit<Real>(weight), fixed_point_unit<Real>(weight),
-                    fixed_point_unit<Real>(other_weight)};
-      const Real per_weight = 1 / node.scale.weight;
-      const Real per_target = 1 / node.scale.target;
-      Sum* stats = stats_.data() + node.ranges[0].begin * row_size_;
-      for (int32_t index = 0; index < n_rows; ++index) {
-        const int32_t own = class_of(rows[index]);
-        *stats++ = to_sum(std::ceil(weights[rows[index]] * per_weight));
-        *stats++ = to_sum(std::rint(weights[rows[index]] * per_target)) * Sum{own != first_class};
-        *stats++ = slots[own];
-      }
+    if (!node.is_impure) return;
+    node.first_class = slots[first_class];
+    node.scale = {fixed_point_unit<Real>(weight), fixed_point_unit<Real>(weight), fixed_point_unit<Real>(other_weight)};
+    const Real per_weight = 1 / node.scale.weight;
+    const Real per_target = 1 / node.scale.target;
+    Sum* stats = stats_.data() + node.ranges[0].begin * row_size_;
+    for (int32_t index = 0; index < n_rows; ++index) {
+      const int32_t own = class_of(rows[index]);
+      const Real own_weight = weights[rows[index]];
+      *stats++ = to_sum(std::ceil(own_weight * per_weight));
+      *stats++ = to_sum(std::rint(own_weight * per_target)) * Sum{own != first_class};
+      *stats++ = slots[own];
     }
-    for (int32_t slot = 0; slot < n_classes; ++slot) slots[classes[slot]] = 0;
   }
 
   // A node with fewer rows than bins notes which bins it fills, and visits only those.
