@@ -8,6 +8,7 @@ import pytest
 import jaxens as je
 from jaxens.trees.grow import grow_in_jax, grow_in_kernel
 from jaxens.trees.traverse import find_leaves, find_oblique_leaves, sends_right
+from tests.helpers import KEY
 from tests.kernels.tables import needs_kernels, problem_of
 
 pytestmark = needs_kernels
@@ -94,6 +95,19 @@ def test_the_kernel_and_the_jax_growers_grow_the_same_tree(case):
 def test_they_do_in_float64_too(case):
     with jax.enable_x64():
         compare_growers(case, range(4), 200)
+
+
+@pytest.mark.parametrize("n_bins", [255, 400])
+def test_they_do_on_a_table_so_large_that_small_nodes_read_it_by_row(n_bins):
+    rng, learner = np.random.default_rng(0), je.tree(max_features=3, min_leaf_weight=3, n_bins=n_bins)
+    X = jnp.asarray(rng.normal(size=(2100, 1000)), float)
+    data = je.Data(X, X[:, :50].sum(1), jnp.ones(len(X)))
+    problem = learner.problem(KEY, learner.prepare(data), data, je.losses.squared_error().for_targets(data.y))
+    nodes, leaf = in_kernel(problem, 1)
+    np.testing.assert_array_equal(leaf, find_leaves(nodes, X))
+    n_same, n_tied = count_same_splits(problem, X, (nodes, grow_in_jax(problem)[0]))
+    assert n_tied <= n_same / 50
+    assert n_same > 400
 
 
 @pytest.mark.core

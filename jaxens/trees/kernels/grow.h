@@ -11,6 +11,14 @@ namespace jaxens {
 // A set of levels has at most this many words of 32 bits.
 constexpr int kMostLevelWords = 8;
 
+// One feature's codes within the rows.
+template <class Code>
+struct Strided {
+  const Code* first;
+  int64_t stride;
+  Code operator[](int64_t row) const { return first[row * stride]; }
+};
+
 struct Bins {
   int32_t n_rows = 0;
   int32_t n_features = 0;
@@ -27,6 +35,16 @@ struct Bins {
   auto with_column(int64_t feature, const Body& body) const {
     return are_wide ? body(static_cast<const uint16_t*>(by_column) + feature * n_rows)
                     : body(static_cast<const uint8_t*>(by_column) + feature * n_rows);
+  }
+
+  // The same for a node. A small node of a large table would miss the cache at every code in every column, whereas
+  // its rows, once read, stay there for its whole subtree.
+  template <class Body>
+  auto with_codes(int64_t feature, int64_t n_node_rows, const Body& body) const {
+    const bool is_scattered = n_node_rows * 64 < n_rows && int64_t{n_rows} * n_features > (1 << 21);
+    if (by_row == nullptr || !is_scattered) return with_column(feature, body);
+    return are_wide ? body(Strided<uint16_t>{static_cast<const uint16_t*>(by_row) + feature, n_features})
+                    : body(Strided<uint8_t>{static_cast<const uint8_t*>(by_row) + feature, n_features});
   }
 };
 

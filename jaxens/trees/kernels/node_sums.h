@@ -53,7 +53,7 @@ class NodeSums {
     Member& own = members_[member];
     if (own.table.empty()) allocate(own);
     const bool is_sparse = !keeps_empty_bins && node.n_rows < bins_.width_of(feature);
-    return bins_.with_column(feature, [&](const auto* column) {
+    return bins_.with_codes(feature, node.n_rows, [&](auto column) {
       return is_sparse ? count<true>(node, column, feature, own) : count<false>(node, column, feature, own);
     });
   }
@@ -175,8 +175,8 @@ class NodeSums {
   }
 
   // A node with fewer rows than bins notes which bins it fills, and visits only those.
-  template <bool kIsSparse, class Code>
-  Cuts count(const Node<Real>& node, const Code* column, int32_t feature, Member& member) const {
+  template <bool kIsSparse, class Column>
+  Cuts count(const Node<Real>& node, Column column, int32_t feature, Member& member) const {
     const size_t n_stats = problem_.first_target() + node.n_scores;
     const size_t width = bins_.width_of(feature);
     const int32_t* rows = rows_.at(node.ranges[0]);

@@ -121,7 +121,7 @@ class Rows {
     Node<Real>* children = node.left;
     for (const int side : {0, 1}) children[side].ranges = arena.make<Range>(n_segments_);
     crew.for_work(4 * int64_t{node.n_rows}).for_each(n_stripes_, [&](int32_t stripe, int) {
-      with_rule(bins, node.split, [&](auto goes_right) {
+      with_rule(bins, node, [&](auto goes_right) {
         for (int32_t segment = stripe; segment < n_segments_; segment += n_stripes_) {
           const Range range = node.ranges[segment];
           const int32_t middle = partition(range, goes_right);
@@ -146,7 +146,7 @@ class Rows {
     };
     if (node.left == nullptr) return write([leaf = node.leaf](int32_t) { return leaf; });
     const int32_t leaves[2] = {node.left[0].leaf, node.left[1].leaf};
-    with_rule(bins, node.split, [&](auto goes_right) { write([&](int32_t row) { return leaves[goes_right(row)]; }); });
+    with_rule(bins, node, [&](auto goes_right) { write([&](int32_t row) { return leaves[goes_right(row)]; }); });
   }
 
  private:
@@ -155,8 +155,9 @@ class Rows {
 
   // Calls `body` with a function that gives 1 for a row that goes right, and otherwise 0.
   template <class Real, class Body>
-  static void with_rule(const Bins& bins, const Split<Real>& split, const Body& body) {
-    bins.with_column(split.feature, [&](const auto* column) {
+  static void with_rule(const Bins& bins, const Node<Real>& node, const Body& body) {
+    const Split<Real>& split = node.split;
+    bins.with_codes(split.feature, node.n_rows, [&](auto column) {
       const uint32_t missing_right = split.missing_right ? 1 : 0;
       if (split.has_levels) {
         uint8_t sides[256];
