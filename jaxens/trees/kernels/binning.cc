@@ -24,6 +24,7 @@ class EdgeFinder {
     values_.clear();
     values_.reserve(n_rows);
     for (int64_t row = 0; row < n_rows; ++row) {
+      prefetch(column + std::min<int64_t>(row + 48, n_rows - 1) * stride);
       const Real x = column[row * stride];
       if (masses[row] > 0 && !std::isnan(x)) values_.push_back({static_cast<Key>(to_ordinal(x)) ^ kSign, masses[row]});
     }
