@@ -203,7 +203,7 @@ void grow_with(const Problem<Real>& problem, const Tree<Real>& tree, int32_t n_s
   Arena arena;
   Node<Real> root{};
   root.seed = problem.seed;
-  Rows rows(bins.n_rows, n_stripes, problem.routes_all_rows);
+  Rows rows(bins.n_rows, n_stripes, problem.routes_all_rows, !problem.shares_scale);
   rows.deal(problem.weights, root, arena, Crew(team));
   Sums sums(problem, bins, rows, team);
   if (problem.is_oblivious) return ObliviousGrower<Real, Sums>(problem, tree, rows, sums, team).grow(root);

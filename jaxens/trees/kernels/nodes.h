@@ -82,8 +82,9 @@ void add_children(const Problem<Real>& problem, Node<Real>& node, Arena& arena) 
 // Segment `s` is stripe `s`'s rows of positive weight. If its other rows need leaves, they are segment `n_stripes + s`.
 class Rows {
  public:
-  Rows(int32_t n_rows, int32_t n_stripes, bool keeps_weightless)
-      : n_rows_(n_rows),
+  Rows(int32_t n_rows, int32_t n_stripes, bool keeps_weightless, bool follows_node_sums)
+      : follows_node_sums_(follows_node_sums),
+        n_rows_(n_rows),
         n_stripes_(n_stripes),
         n_segments_(keeps_weightless ? 2 * n_stripes : n_stripes),
         order_(n_rows),
@@ -155,9 +156,9 @@ class Rows {
 
   // Calls `body` with a function that gives 1 for a row that goes right, and otherwise 0.
   template <class Real, class Body>
-  static void with_rule(const Bins& bins, const Node<Real>& node, const Body& body) {
+  void with_rule(const Bins& bins, const Node<Real>& node, const Body& body) const {
     const Split<Real>& split = node.split;
-    bins.with_codes(split.feature, node.n_rows, [&](auto column) {
+    bins.with_codes(split.feature, follows_node_sums_ ? node.n_rows : n_rows_, [&](auto column) {
       const uint32_t missing_right = split.missing_right ? 1 : 0;
       if (split.has_levels) {
         uint8_t sides[256];
@@ -197,6 +198,7 @@ class Rows {
     for (int32_t stripe = 0; stripe < n_stripes_; ++stripe) node.n_rows += node.ranges[stripe].size();
   }
 
+  bool follows_node_sums_;  // if so, codes are read from where it has just read them
   int32_t n_rows_;
   int32_t n_stripes_;
   int32_t n_segments_;
