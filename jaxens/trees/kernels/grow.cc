@@ -199,14 +199,16 @@ template <class Sums, class Real>
 void grow_with(const Problem<Real>& problem, const Tree<Real>& tree, int32_t n_stripes, Team& team) {
   std::optional<Projections<Real>> projections;
   if (problem.features != nullptr) projections.emplace(problem, team.size());
-  const Bins& bins = projections ? projections->bins() : problem.bins;
+  Bins bins = projections ? projections->bins() : problem.bins;
+  // Measured to pay only where each node's rows are counted afresh.
+  bins.reads_small_nodes_by_row = bins.by_row != nullptr && !problem.shares_scale;
   Arena arena;
   Node<Real> root{};
   root.seed = problem.seed;
-  Rows rows(bins.n_rows, n_stripes, problem.routes_all_rows, !problem.shares_scale);
+  Rows rows(bins.n_rows, n_stripes, problem.routes_all_rows);
   rows.deal(problem.weights, root, arena, Crew(team));
   Sums sums(problem, bins, rows, team);
-  if (problem.is_oblivious) return ObliviousGrower<Real, Sums>(problem, tree, rows, sums, team).grow(root);
+  if (problem.is_oblivious) return ObliviousGrower<Real, Sums>(problem, tree, bins, rows, sums, team).grow(root);
   Grower<Real, Sums>(problem, tree, bins, rows, sums, projections ? &*projections : nullptr, team).grow(root);
 }
 

@@ -27,6 +27,7 @@ struct Bins {
   const void* by_row = nullptr;
   const void* by_column = nullptr;
   const int32_t* n_used = nullptr;
+  bool reads_small_nodes_by_row = false;
 
   // A feature's codes are below this.
   int32_t width_of(int32_t feature) const { return std::clamp(n_used[feature], 1, width); }
@@ -42,7 +43,7 @@ struct Bins {
   template <class Body>
   auto with_codes(int64_t feature, int64_t n_node_rows, const Body& body) const {
     const bool is_scattered = n_node_rows * 64 < n_rows && int64_t{n_rows} * n_features > (1 << 21);
-    if (by_row == nullptr || !is_scattered) return with_column(feature, body);
+    if (!reads_small_nodes_by_row || !is_scattered) return with_column(feature, body);
     return are_wide ? body(Strided<uint16_t>{static_cast<const uint16_t*>(by_row) + feature, n_features})
                     : body(Strided<uint8_t>{static_cast<const uint8_t*>(by_row) + feature, n_features});
   }

@@ -153,9 +153,7 @@ class NodeSums {
     }
     int32_t n_classes = 0;
     for (size_t word = 0; word < member.present.size(); ++word) {
-      for (uint64_t bits = std::exchange(present[word], 0); bits != 0; bits &= bits - 1) {
-        slots[64 * word + lowest_set_bit(bits)] = ++n_classes;
-      }
+      for_each_set_bit(std::exchange(present[word], 0), 64 * word, [&](size_t own) { slots[own] = ++n_classes; });
     }
     node.is_impure = n_classes > 1;
     node.n_scores = n_classes;
@@ -212,9 +210,8 @@ class NodeSums {
       n_entries = 0;
       occupied[0] |= 1;
       for (size_t word = 0; 64 * word < width; ++word) {
-        for (uint64_t bits = std::exchange(occupied[word], 0); bits != 0; bits &= bits - 1) {
-          codes[n_entries++] = static_cast<int32_t>(64 * word) + lowest_set_bit(bits);
-        }
+        for_each_set_bit(std::exchange(occupied[word], 0), 64 * word,
+                         [&](size_t code) { codes[n_entries++] = static_cast<int32_t>(code); });
       }
     }
     Sum* __restrict sums = member.sums.data();

@@ -82,9 +82,8 @@ void add_children(const Problem<Real>& problem, Node<Real>& node, Arena& arena) 
 // Segment `s` is stripe `s`'s rows of positive weight. If its other rows need leaves, they are segment `n_stripes + s`.
 class Rows {
  public:
-  Rows(int32_t n_rows, int32_t n_stripes, bool keeps_weightless, bool follows_node_sums)
-      : follows_node_sums_(follows_node_sums),
-        n_rows_(n_rows),
+  Rows(int32_t n_rows, int32_t n_stripes, bool keeps_weightless)
+      : n_rows_(n_rows),
         n_stripes_(n_stripes),
         n_segments_(keeps_weightless ? 2 * n_stripes : n_stripes),
         order_(n_rows),
@@ -158,14 +157,13 @@ class Rows {
   template <class Real, class Body>
   void with_rule(const Bins& bins, const Node<Real>& node, const Body& body) const {
     const Split<Real>& split = node.split;
-    bins.with_codes(split.feature, follows_node_sums_ ? node.n_rows : n_rows_, [&](auto column) {
+    bins.with_codes(split.feature, node.n_rows, [&](auto column) {
       const uint32_t missing_right = split.missing_right ? 1 : 0;
       if (split.has_levels) {
         uint8_t sides[256];
         std::fill_n(sides, 256, missing_right);
         for (size_t word = 0; word < kMostLevelWords; ++word) {
-          for (uint32_t bits = split.levels[word]; bits != 0; bits &= bits - 1)
-            sides[32 * word + lowest_set_bit(bits)] ^= 1;
+          for_each_set_bit(split.levels[word], 32 * word, [&](size_t code) { sides[code] ^= 1; });
         }
         return body([column, &sides](int32_t row) { return size_t{sides[column[row] & 255]}; });
       }
@@ -198,7 +196,6 @@ class Rows {
     for (int32_t stripe = 0; stripe < n_stripes_; ++stripe) node.n_rows += node.ranges[stripe].size();
   }
 
-  bool follows_node_sums_;  // if so, codes are read from where it has just read them
   int32_t n_rows_;
   int32_t n_stripes_;
   int32_t n_segments_;

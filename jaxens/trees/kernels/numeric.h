@@ -92,6 +92,12 @@ inline int lowest_set_bit(uint64_t word) {
 #endif
 }
 
+// Calls `visit` with `first` plus the place of each bit that is set, in ascending order.
+template <class Visit>
+void for_each_set_bit(uint64_t word, size_t first, const Visit& visit) {
+  for (; word != 0; word &= word - 1) visit(first + lowest_set_bit(word));
+}
+
 inline void prefetch([[maybe_unused]] const void* address) {
 #ifdef __GNUC__
   __builtin_prefetch(address);

@@ -14,10 +14,11 @@ namespace jaxens {
 template <class Real, class Sums>
 class ObliviousGrower {
  public:
-  ObliviousGrower(const Problem<Real>& problem, const Tree<Real>& tree, Rows& rows, Sums& sums, Team& team)
+  ObliviousGrower(const Problem<Real>& problem, const Tree<Real>& tree, const Bins& bins, Rows& rows, Sums& sums,
+                  Team& team)
       : problem_(problem),
         tree_(tree),
-        bins_(problem.bins),
+        bins_(bins),
         rows_(rows),
         sums_(sums),
         team_(team),
