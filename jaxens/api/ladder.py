@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxens.core.arrays import next_power_of_two
+from jaxens.core.arrays import next_power_of_two, round_up
 from jaxens.core.pytree import PyTree, is_traced
 
 # XLA uses a host array in place only if it starts on such a boundary.
@@ -20,8 +20,7 @@ def padded_length(n_rows: int) -> int:
     if n_rows <= 64:
         return next(size for size in (0, 1, 8, 32, 64) if size >= n_rows)
     n_sizes = next(count for most, count in _SIZES_PER_DOUBLING if n_rows <= most)
-    step = next_power_of_two(n_rows) // (2 * n_sizes)
-    return -(-n_rows // step) * step
+    return round_up(n_rows, next_power_of_two(n_rows) // (2 * n_sizes))
 
 
 def with_less_padding(padded: Any, n_rows: int) -> Any:
@@ -29,7 +28,7 @@ def with_less_padding(padded: Any, n_rows: int) -> Any:
     if padded.shape[0] == n_rows:
         return padded
     step = max(next_power_of_two(n_rows) // 8, 1)
-    return first_entries(padded, min(-(-n_rows // step) * step, len(padded)))
+    return first_entries(padded, min(round_up(n_rows, step), len(padded)))
 
 
 def aligned_array(shape: tuple[int, ...], dtype: Any, allocate: Any = np.empty) -> np.ndarray:

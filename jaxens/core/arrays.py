@@ -79,7 +79,7 @@ def running_total(counts: Array) -> Array:
 def running_count(flags: Array) -> Array:
     """`cumsum` of booleans as int32. Counting bits 32 at a time is 3 times faster on CPU."""
     place = jnp.arange(32, dtype=jnp.uint32)[None]
-    grouped = pad_rows(flags, -(-len(flags) // 32) * 32).reshape(-1, 32)
+    grouped = pad_rows(flags, round_up(len(flags), 32)).reshape(-1, 32)
     words = jnp.sum(grouped.astype(jnp.uint32) << place, 1, dtype=jnp.uint32)
     counts = lax.population_count(words).astype(jnp.int32)
     within = lax.population_count(words[:, None] << (31 - place)).astype(jnp.int32)
@@ -89,7 +89,7 @@ def running_count(flags: Array) -> Array:
 def true_positions(flags: Array, size: int) -> tuple[Array, Array]:
     """The indices of the true flags, in order and padded with zeros to `size`, and their count."""
     # Eight flags at a time, which on CPU is twice as fast as one by one.
-    grouped = pad_rows(flags, -(-len(flags) // 8) * 8).reshape(-1, 8)
+    grouped = pad_rows(flags, round_up(len(flags), 8)).reshape(-1, 8)
     octets = jnp.sum(grouped.astype(jnp.int32) << jnp.arange(8, dtype=jnp.int32)[None], 1, dtype=jnp.int32)
     counts, places = lax.population_count(octets), take(_SET_BITS, octets)
     ends, first = running_total(counts), jnp.arange(0, grouped.size, 8, dtype=jnp.int32)
@@ -134,6 +134,10 @@ def check_indices(what: str, indices: Any, size: int) -> None:
 def check_width(X: Array, n_features: int) -> None:
     if X.shape[1] != n_features:
         raise ValueError(f"these parameters are for {n_features} columns, not {X.shape[1]}")
+
+
+def round_up(n: int, step: int) -> int:
+    return -(-n // step) * step
 
 
 def next_power_of_two(n: int) -> int:
