@@ -145,13 +145,26 @@ class alignas(64) Directions {
     }
   }
 
+  // The scores whose targets may vary in the node. A class that is absent covaries with nothing.
+  void list_scores() {
+    scores_.clear();
+    is_listed_.assign(problem_.n_scores, problem_.labels == nullptr ? 1 : 0);
+    for (int32_t index = 0; problem_.labels != nullptr && index < n_rows_; ++index) {
+      is_listed_[std::clamp(problem_.labels[rows_[index]], 0, problem_.n_scores - 1)] = 1;
+    }
+    for (int32_t score = 0; score < problem_.n_scores; ++score) {
+      if (is_listed_[score] != 0) scores_.push_back(score);
+    }
+  }
+
   // The columns' covariance with the mix of targets that they explain best.
   void find_leading_correlations(std::vector<Real>& leading) {
-    const int64_t n_scores = problem_.n_scores;
+    list_scores();
+    const auto n_scores = static_cast<int64_t>(scores_.size());
     Real* covariances = covariances_.reserve(n_scores * n_columns_);
     const auto of = [&](int64_t score) { return covariances + score * n_columns_; };
     for (int32_t score = 0; score < n_scores; ++score) {
-      for (int32_t index = 0; index < n_rows_; ++index) terms_[index] = problem_.target(rows_[index], score);
+      for (int32_t index = 0; index < n_rows_; ++index) terms_[index] = problem_.target(rows_[index], scores_[score]);
       const Real mean = mean_of(terms_.data());
       for (int32_t index = 0; index < n_rows_; ++index) terms_[index] -= mean;
       covary(of(score));
@@ -163,7 +176,7 @@ class alignas(64) Directions {
     int64_t first = 0;
     while (first + 1 < n_scores && dot(of(first), of(first), n_columns_) < Real(0.999) * largest) ++first;
     leading.assign(of(first), of(first + 1));
-    for (int step = 0; n_scores > 1 && step < 3; ++step) {
+    for (int step = 0; problem_.n_scores > 1 && step < 3; ++step) {
       image_.assign(n_columns_, 0);
       for (int64_t score = 0; score < n_scores; ++score) {
         const Real share = dot(of(score), leading.data(), n_columns_);
@@ -250,6 +263,8 @@ class alignas(64) Directions {
   Real weight_ = 0;
   Real pull_ = 0;
   std::vector<int32_t> columns_;
+  std::vector<int32_t> scores_;
+  std::vector<uint8_t> is_listed_;
   std::vector<Real> centre_;
   std::vector<Real> inverse_scale_;
   std::vector<Real> combinations_;  // (candidates, drawn)
