@@ -1,0 +1,114 @@
+"""From another library's ensemble to a model, made of the classes that `fit` would return."""
+
+from typing import Any, cast
+
+import jax
+import numpy as np
+
+from jaxens.api.model import Model
+from jaxens.core.learner import Learner
+from jaxens.core.loss import ClassificationLoss, Loss
+from jaxens.core.pytree import PyTree
+from jaxens.data.labels import Classes
+from jaxens.data.schema import Schema
+from jaxens.data.shift import Shift
+from jaxens.data.table import Table
+from jaxens.ensembles.bagging import FittedMembers, bagging, replicate
+from jaxens.ensembles.boosting.booster import Boosting, boosting
+from jaxens.ensembles.boosting.fitted import FittedRounds
+from jaxens.interop.node_tables import stack_trees
+from jaxens.interop.source import Source, unsupported
+from jaxens.interop.source_columns import table_of
+from jaxens.learners.tree import tree
+from jaxens.losses import squared_error
+from jaxens.trees.nodes import FittedTree
+
+# No loss is negative. A warm start would take NaN for a round that failed.
+_UNKNOWN_LOSS = -1.0
+
+
+def assemble_model(source: Source) -> Model:
+    if not source.trees:
+        raise unsupported("a booster without trees", "train it for at least one round")
+    loss, table = source.loss, table_of(source.names, source.categories)
+    trees, origins, depth = stack_trees(source)
+    member = _tree_learner(source, table, trees, depth)
+    assemble = _forest if source.kind in ("bagging", "replicate") else _booster
+    learner, params = assemble(source, member, trees)
+    target_shift = Shift.to(np.zeros(loss.score_shape if hasattr(loss, "n_outputs") else ()))
+    schema = Schema(
+        Shift.to(origins), target_shift if loss.traits.translation_invariant else None, _classes(source), table
+    )
+    learner, loss, params, valid = _on_device((learner, loss, params, np.True_))
+    return Model(learner, loss, params, valid, schema)
+
+
+def _tree_learner(source: Source, table: Table, trees: FittedTree, depth: int) -> Learner:
+    """The limits must cover the trees, since SHAP relies on them and the library's may have changed during training."""
+    settings = dict(source.tree_settings)
+    if settings.get("max_depth") is not None:
+        settings["max_depth"] = max(settings["max_depth"], depth, 1)
+    if settings.get("max_leaves") is not None:
+        settings["max_leaves"] = max(settings["max_leaves"], trees.leaf_weights.shape[1])
+    # Text is categorical without being named.
+    labels = [(position, table.labels[position]) for position in table.numeric_levels]
+    categorical = [label if type(label) in (str, int) else position for position, label in labels]
+    return tree(categorical=categorical or None, **settings)
+
+
+def _forest(source: Source, member: Learner, trees: FittedTree) -> tuple[Learner, PyTree]:
+    values = trees.leaf_values.reshape(*trees.leaf_weights.shape, *source.loss.score_shape)
+    ensemble = bagging if source.kind == "bagging" else replicate
+    members = _members(trees.replace(leaf_values=values, leaf_hessians=None), source.loss)
+    return ensemble(member, n_members=len(values)), members
+
+
+def _booster(source: Source, member: Learner, trees: FittedTree) -> tuple[Learner, PyTree]:
+    """Leaves are stored before shrinkage, as in a fit. Trees that grew side by side become one member, their mean."""
+    n_rounds, n_averaged = len(source.step_sizes), source.n_averaged
+    is_joint = trees.leaf_values.shape[-1] > 1
+    stack_shape = source.step_sizes.shape + ((n_averaged,) if n_averaged > 1 else ())
+    factors = np.repeat(n_averaged / np.where(source.step_sizes == 0, 1, source.step_sizes), n_averaged)
+    values = trees.leaf_values * factors[:, None, None]
+    trees = trees.replace(leaf_values=values if is_joint else values[..., 0])
+    members: PyTree = jax.tree.map(lambda field: field.reshape(*stack_shape, *field.shape[1:]), trees)
+    if n_averaged > 1:
+        member = (bagging if source.kind == "boosted_forest" else replicate)(member, n_members=n_averaged)
+        residual_loss = squared_error().for_targets(np.zeros((1, values.shape[-1]) if is_joint else 1))
+        members = _members(members, residual_loss)
+
+    learner = cast(Boosting, boosting(member, n_rounds=n_rounds, learning_rate=source.learning_rate, joint=is_joint))
+    fields: dict[str, Any] = {
+        "start": np.broadcast_to(source.start, source.loss.n_scores).reshape(source.loss.score_shape),
+        "step_sizes": source.step_sizes,
+        "train_loss": np.full(n_rounds, _UNKNOWN_LOSS),
+        "best_round": np.int32(n_rounds),
+        "rounds_run": np.int32(n_rounds),
+    }
+    params = FittedRounds(members=members, validation_loss=None, loss=source.loss, **fields)
+    # LightGBM's forest takes its one step from the best constant, which it then adds to the leaves.
+    return learner.replace(keeps_start=source.kind == "boosting"), params
+
+
+def _members(trees: FittedTree, loss: Loss) -> FittedMembers:
+    """The training rows are unknown, so none is recorded, and none can be out of bag."""
+    stack_shape = trees.leaf_weights.shape[:-1]
+    weights: Any = np.ones(stack_shape)
+    in_bag: Any = np.packbits(np.ones((*stack_shape, 8), bool), axis=-1)
+    return FittedMembers(trees, weights, in_bag, loss, n_rows=0)
+
+
+def _classes(source: Source) -> Classes | None:
+    loss = source.loss
+    if not isinstance(loss, ClassificationLoss):
+        return None
+    labels = np.arange(loss.n_labels or 0) if source.classes is None else np.asarray(source.classes)
+    if len(labels) != loss.n_labels:
+        raise unsupported("this classifier", f"its objective has {loss.n_labels} classes, and it has {len(labels)}")
+    return Classes.of(labels)
+
+
+def _on_device(arrays: PyTree) -> PyTree:
+    # Concrete even inside a trace, where the model is then a constant.
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(jax.tree.map(np.array, arrays))

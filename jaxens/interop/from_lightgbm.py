@@ -1,0 +1,216 @@
+"""Reading LightGBM's boosters."""
+
+import dataclasses
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxens import losses
+from jaxens.core.extras import needing
+from jaxens.core.loss import Loss
+from jaxens.interop.source import Categories, Source, SourceTree, listed_codes, read_trees, unsupported
+from jaxens.interop.source_columns import PASS_FRAME, column_names, frame_levels
+
+# LightGBM reads any value of at most this size as 0.
+_ZERO = float(np.float32(1e-35))
+
+
+def read_object(source: Any, frame: Any) -> Source:
+    import lightgbm
+
+    if isinstance(source, lightgbm.Booster):
+        return _read(source, frame)
+    if not isinstance(source, lightgbm.LGBMModel):
+        raise TypeError(f"source must be LightGBM's Booster or one of its estimators, got {type(source).__name__}")
+    if not source.__sklearn_is_fitted__():
+        raise ValueError(f"fit the {type(source).__name__} before importing it")
+    return dataclasses.replace(_read(source.booster_, frame), classes=getattr(source, "classes_", None))
+
+
+def read_file(path: Path, content: bytes, frame: Any) -> Source:
+    with needing("peers", "importing a LightGBM file"):
+        import lightgbm
+
+    # LightGBM trusts the sizes in the header, and ends the process if they are wrong.
+    content = content.replace(b"\r\n", b"\n")
+    sizes = re.search(rb"^tree_sizes=([\d ]*)\n\n", content, re.MULTILINE)
+    if (
+        sizes is None
+        or not content.startswith(b"end of trees", sizes.end() + sum(map(int, sizes[1].split())))
+        or b"\nend of parameters" not in content
+    ):
+        raise ValueError(f"{path} is damaged: part of the LightGBM model is missing")
+    try:
+        # Without the sizes it reads on one thread, from which an error reaches Python.
+        booster = lightgbm.Booster(model_str=(content[: sizes.start()] + content[sizes.end() - 1 :]).decode())
+    except (lightgbm.basic.LightGBMError, ValueError) as error:
+        raise ValueError(f"{path} is damaged: {error}") from error
+    return _read(booster, frame)
+
+
+def _read(booster: Any, frame: Any) -> Source:
+    import lightgbm
+    import treelite
+
+    if booster.num_trees() == 0:
+        raise unsupported("a booster without trees", "train it for at least one round")
+    # Both the text and the dump end at the best iteration, as `predict` does. The copy has every parameter under its
+    # main name, and the dump has what treelite drops.
+    params = lightgbm.Booster(model_str=booster.model_to_string()).params
+    dump = booster.dump_model()
+    if params.get("linear_tree"):
+        raise unsupported("LightGBM's linear trees (linear_tree=True)", "their leaves are not constants")
+    loss, scale = _loss_and_scale(dump, params)
+    parsed = read_trees(treelite.frontend.from_lightgbm(booster))
+    trees = [_completed(tree, info, scale) for tree, info in zip(parsed, dump["tree_info"], strict=True)]
+
+    stored = dump["feature_names"]
+    is_unnamed = stored == [f"Column_{position}" for position in range(len(stored))]
+    names = column_names(None if is_unnamed else stored, len(stored), frame, lambda name: str(name).replace(" ", "_"))
+    max_depth = params.get("max_depth", -1)
+    source = Source(
+        trees=trees,
+        loss=loss,
+        classes=None,
+        names=names,
+        categories=_categories(dump, params, trees, None if frame is None else frame_levels(frame, names)),
+        precision="float64",
+        tree_settings={
+            "max_depth": max_depth if max_depth > 0 else None,
+            "max_leaves": params.get("num_leaves", 31),
+            "min_leaf_weight": params.get("min_data_in_leaf", 20),
+            "l2": params.get("lambda_l2", 0.0),
+        },
+        learning_rate=params.get("learning_rate", 0.1),
+        step_sizes=np.array([info["shrinkage"] for info in dump["tree_info"]], float).reshape(-1, loss.n_scores),
+    )
+    return _as_forest(source) if dump["average_output"] else source
+
+
+def _as_forest(source: Source) -> Source:
+    """`boosting="rf"` is one round, in which each score gets the mean of its trees."""
+    n_averaged, n_scores = source.step_sizes.shape
+    by_score = [tree for score in range(n_scores) for tree in source.trees[score::n_scores]]
+    return dataclasses.replace(
+        source,
+        trees=[dataclasses.replace(tree, values=tree.values / n_averaged) for tree in by_score],
+        kind="boosted_forest",
+        n_averaged=n_averaged,
+        learning_rate=1.0,
+        step_sizes=np.ones((1, n_scores)),
+    )
+
+
+def _loss_and_scale(dump: dict[str, Any], params: dict[str, Any]) -> tuple[Loss, float]:
+    """The loss, and the factor from LightGBM's raw scores to its scores."""
+    name, *options = dump.get("objective", "custom").split()
+    if "sqrt" in options:
+        raise unsupported("LightGBM's reg_sqrt=True", "no loss here squares its scores")
+    match name:
+        case "binary":
+            return losses.logistic(), float(dict(option.split(":") for option in options)["sigmoid"])
+        case "cross_entropy":
+            loss = losses.logistic()
+        case "multiclass":
+            loss = losses.softmax(dump["num_class"])
+        case "regression":
+            loss = losses.squared_error()
+        case "regression_l1":
+            loss = losses.absolute_error()
+        case "huber":
+            loss = losses.huber(params["alpha"])
+        case "quantile":
+            loss = losses.quantile(params["alpha"])
+        case "poisson":
+            loss = losses.poisson()
+        case "gamma":
+            loss = losses.gamma()
+        case "tweedie":
+            power = params["tweedie_variance_power"]
+            loss = losses.poisson() if power == 1 else losses.tweedie(power)
+        case _:
+            raise unsupported(f"LightGBM's objective {name!r}", "no loss here matches it")
+    return loss, 1.0
+
+
+def _completed(tree: SourceTree, info: dict[str, Any], scale: float) -> SourceTree:
+    """Add the leaves' numbers and hessians, from a walk down the dump beside treelite's tree."""
+    leaf_order, hessians = tree.leaf_order.copy(), tree.hessians.copy()
+    pending = [(0, info["tree_structure"])]
+    while pending:
+        node, dumped = pending.pop()
+        if tree.left[node] < 0:
+            leaf_order[node] = dumped.get("leaf_index", 0)
+            hessians[node] = dumped.get("leaf_weight", hessians[node])
+            continue
+        # It can be represented only where 0 falls on the side of the missing values anyway.
+        if dumped["missing_type"] == "Zero" and node not in tree.code_sets:
+            threshold = dumped["threshold"]
+            if not (threshold >= _ZERO if dumped["default_left"] else threshold <= -_ZERO):
+                raise unsupported("LightGBM's zero_as_missing=True", "a split here cannot route 0 apart. Use NaN.")
+        pending += [(tree.left[node], dumped["left_child"]), (tree.right[node], dumped["right_child"])]
+    is_just_below_zero = (tree.threshold >= -_ZERO) & (tree.threshold < 0)
+    return dataclasses.replace(
+        tree,
+        threshold=np.where(is_just_below_zero, np.nextafter(-_ZERO, -np.inf), tree.threshold),
+        values=tree.values * scale,
+        hessians=hessians / scale**2,
+        leaf_order=leaf_order,
+    )
+
+
+def _categories(
+    dump: dict[str, Any], params: dict[str, Any], trees: list[SourceTree], of_frame: dict[int, list[Any]] | None
+) -> list[Categories | None]:
+    """A column with a pandas dtype has its categories. Any other categorical column has the codes that were seen."""
+    # A column that LightGBM found useless has no entry.
+    infos = [dump["feature_infos"].get(name) for name in dump["feature_names"]]
+    categories: list[Categories | None] = [None] * len(infos)
+    in_splits = listed_codes(trees)
+    for position, info in enumerate(infos):
+        codes = np.union1d(info["values"] if info else [], in_splits.get(position, [])).astype(int)
+        if len(codes):
+            categories[position] = Categories.of_codes(codes[codes >= 0])
+
+    level_lists = dump["pandas_categorical"] or []
+    if of_frame is None:
+        declared = {position for position, each in enumerate(categories) if each is not None}
+        declared |= {each for each in params.get("categorical_feature", ()) if isinstance(each, int)}
+        positions = _positions_of_dtypes(list(map(len, level_lists)), infos, declared)
+    elif dump["pandas_categorical"] is None:
+        # It was trained on an array, so the frame says what the codes stand for.
+        positions, level_lists = list(of_frame), list(of_frame.values())
+    elif len(of_frame) == len(level_lists):
+        positions = list(of_frame)
+    else:
+        raise ValueError(f"X has {len(of_frame)} categorical columns, but the source had {len(level_lists)}")
+    for position, levels in zip(positions, level_lists, strict=True):
+        categories[position] = Categories.in_order(levels)
+    return categories
+
+
+def _positions_of_dtypes(sizes: list[int], infos: list[Any], declared: set[int]) -> list[int]:
+    """The columns that had categorical dtypes, of these sizes. LightGBM lists their categories but not their positions.
+
+    They are usually the `declared` columns. But an ordered dtype counts as numeric, and integers may be declared, so
+    the range of each column must leave only one way to match them.
+    """
+
+    def may_hold_codes(position: int, size: int) -> bool:
+        if (info := infos[position]) is None:
+            return True
+        low, high = info["min_value"], info["max_value"]
+        return bool(high < size and (position in declared or (low >= 0 and low % 1 == 0 and high % 1 == 0)))
+
+    def first_match(candidates: list[int], sizes: list[int]) -> list[int]:
+        remaining = iter(candidates)
+        return [next((each for each in remaining if may_hold_codes(each, size)), -1) for size in sizes]
+
+    candidates = sorted(declared) if len(sizes) <= len(declared) else list(range(len(infos)))
+    # Every match lies between the leftmost and the rightmost.
+    leftmost, rightmost = first_match(candidates, sizes), first_match(candidates[::-1], sizes[::-1])[::-1]
+    if leftmost != rightmost or -1 in leftmost:
+        raise ValueError(f"LightGBM did not record which columns its categories belong to. {PASS_FRAME}")
+    return leftmost
