@@ -47,10 +47,26 @@ class Ancestry(NamedTuple):
 
     def subtree_sums(self, of_leaves: Array) -> Array:
         """For each node, the sum over the leaves under it. Unused leaves must have 0."""
-        sums = jnp.zeros((len(self.parent), *of_leaves.shape[1:]), of_leaves.dtype).at[self.node_of_leaf].add(of_leaves)
+        n_nodes = len(self.parent)
+        sums = jnp.zeros((n_nodes, *of_leaves.shape[1:]), of_leaves.dtype).at[self.node_of_leaf].add(of_leaves)
 
-        def add_to_parents(step: Array, sums: Array) -> Array:
-            target = jnp.where(self.depth == self.depth.max() - step, self.parent, len(sums))
-            return sums.at[target].add(sums, mode="drop")
+        # Each step doubles how far down the sums reach. Their number is fixed, so that `grad` can reverse them.
+        def double(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            sums, ancestor = state
+            return sums.at[ancestor].add(sums, mode="drop"), ancestor.at[ancestor].get(mode="fill", fill_value=n_nodes)
 
-        return lax.fori_loop(0, self.depth.max(), add_to_parents, sums)
+        parent_or_none = jnp.where(self.depth > 0, self.parent, n_nodes)
+        sums, _ = lax.fori_loop(0, self._n_doublings, double, (sums, parent_or_none))
+        return sums
+
+    def nearest_marked(self, is_marked: Array) -> Array:
+        """For each leaf, the first node on the way up from it that `is_marked`, or else the root."""
+        target = jnp.where(is_marked, jnp.arange(len(self.parent), dtype=jnp.int32), self.parent)
+        target = lax.fori_loop(0, self._n_doublings, lambda _, target: target[target], target)
+        nearest: Array = target[self.node_of_leaf]
+        return nearest
+
+    @property
+    def _n_doublings(self) -> int:
+        """Enough to cross any tree with this many leaves."""
+        return len(self.node_of_leaf).bit_length()
