@@ -24,6 +24,7 @@ from jaxens.core.mesh import current_layout, layout_of
 from jaxens.core.modes import standard_modes
 from jaxens.core.programs import bounded_jit, flat_jit
 from jaxens.core.pytree import PyTree, brief, count_bytes, is_traced
+from jaxens.core.refitting import refit_params
 from jaxens.core.row_records import without_padding
 from jaxens.core.stepping import Stepped
 from jaxens.core.trimming import Trimmable, trim
@@ -63,6 +64,13 @@ def run_fit(
     return unpadded(_run_as_one_program(_fit, learner, key, *arguments))
 
 
+def run_refit(key: Array, learner: Learner, params: PyTree, data: Data, loss: Loss) -> PyTree:
+    """The refitted parameters, from one program. They are not trimmed, since they must keep their shapes."""
+    _check_shards_rows(learner)
+    params = _refit(learner, key, params, data, loss)
+    return params if current_layout.value is None or is_traced(params) else jax.device_put(jax.device_get(params))
+
+
 def _trimmed(params: PyTree, already_trimmed: PyTree) -> PyTree:
     """On the device, without unused capacity. Nodes whose arrays are `already_trimmed` are not copied again."""
     trimmed_ids = {id(leaf) for leaf in jax.tree.leaves(already_trimmed)}
@@ -77,13 +85,17 @@ def _trimmed(params: PyTree, already_trimmed: PyTree) -> PyTree:
 
 def _run_on_mesh(key: Array, learner: Learner, data: Data, loss: Loss) -> PyTree:
     """One program. Outside a trace, every process gets its own copy of the result, tied to no device."""
+    _check_shards_rows(learner)
+    params = _run_as_one_program(_fit_on_mesh, learner, key, data, loss)
+    return params if is_traced(params) else jax.device_put(trim(jax.device_get(params)))
+
+
+def _check_shards_rows(learner: Learner) -> None:
     if not learner.capabilities.shards_rows and layout_of("rows") is not None:
         raise ValueError(
             f'pass the rows whole, with a mesh whose axis is named "members": {brief(learner)} cannot be fitted to '
             "sharded rows, as trees, forests, boosting, linear and networks can"
         )
-    params = _run_as_one_program(_fit_on_mesh, learner, key, data, loss)
-    return params if is_traced(params) else jax.device_put(trim(jax.device_get(params)))
 
 
 def _run_as_one_program(fit: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
@@ -188,6 +200,13 @@ def _fit(learner: Learner, key: Array, prepared: PyTree, data: Data, loss: Loss)
 def _fit_on_mesh(learner: Learner, key: Array, data: Data, loss: Loss) -> PyTree:
     params = learner.fit(key, prepare(learner, data), data, loss)
     return jax.tree.map(partial(current_layout.value.place, whole=True), params)
+
+
+@bounded_jit
+def _refit(learner: Learner, key: Array, params: PyTree, data: Data, loss: Loss) -> PyTree:
+    params = refit_params(learner, key, params, data, loss)
+    layout = current_layout.value
+    return params if layout is None else jax.tree.map(partial(layout.place, whole=True), params)
 
 
 @bounded_jit

@@ -36,7 +36,7 @@ from jaxens.core.settings import flag
 from jaxens.data.aliases import aliased_kinds, aliased_learner, has_only_built_in_layers
 from jaxens.data.assemble import on_device, training_data
 from jaxens.data.infer import infer_schema, infer_table, warm_start_loss, warn_if_schema_merges
-from jaxens.data.remember import remember_digits
+from jaxens.data.remember import remember_digits, remember_quantiles
 from jaxens.data.rows import RawRows, Rows
 from jaxens.data.schema import Schema
 from jaxens.data.table import Table
@@ -91,7 +91,7 @@ def fit(
         >>> je.predict_labels(model, [[1.0], [6.0]]).tolist()
         ['low', 'high']
     """
-    key = as_threefry(_checked_key(key))
+    key = as_threefry(checked_key(key))
     learner, progress = checked_learner(learner), flag("progress", progress)
     if offset is not None and not learner.capabilities.honours_offset:
         raise ValueError(f"{brief(learner)} cannot honour an offset")
@@ -133,7 +133,7 @@ def _fit(
     # Put them on the device.
     pad = _may_pad(key, setup, init, has_validation=validation is not None)
     data, data_valid = training_data(schema, loss, rows, validation, pad=pad)
-    learner_to_run, data = _without_names(learner_to_run, data, schema.table)
+    learner_to_run, data = without_names(learner_to_run, data, schema.table)
 
     # Check the loss and the learner against them.
     loss = _loss_for_data(loss, data)
@@ -160,6 +160,8 @@ def _fit(
         _warn_about_zero_gradients(loss, data)
         learner.check_fit(params, data, loss)
     schema = remember_digits(schema, learner, loss, rows, validation, is_warm_start=init is not None)
+    if init is None:
+        schema = remember_quantiles(schema, learner, data)
     return Model(learner, loss, params, _as_device_flag(data_valid & setup_valid), schema, seen_rows)
 
 
@@ -194,7 +196,7 @@ def _may_pad(key: Array, setup: _Setup, init: Model | None, has_validation: bool
     return may_pad(learner, loss, rows.n_rows, has_validation=has_validation, earlier_params=earlier_params)
 
 
-def _without_names(learner: Learner, data: Data, table: Table) -> tuple[Learner, Data]:
+def without_names(learner: Learner, data: Data, table: Table) -> tuple[Learner, Data]:
     """Replace column names by aliases, so that other names do not recompile. A user's own learner still gets them."""
     kinds = table.kinds
     if has_only_built_in_layers(learner):
@@ -240,7 +242,7 @@ def _warn_about_rare_levels(learner: Learner, schema: Schema) -> None:
             )
 
 
-def _checked_key(key: Any) -> Array:
+def checked_key(key: Any) -> Array:
     """A typed key. A raw one, from `jax.random.PRNGKey`, is wrapped."""
     dtype = getattr(key, "dtype", None)
     shape = getattr(key, "shape", None)

@@ -38,12 +38,12 @@ def warn_if_columns_stay_ignored(init: Model, data: Data) -> None:
 
     if names := names_of(had_no_spread, _varies):
         warn(
-            f"Fit without init= to learn from the columns {listed(names)}: they were constant or empty in the first "
+            f"Fit a new model to learn from the columns {listed(names)}: they were constant or empty in the first "
             "fit, whose scaling ignores them."
         )
     if names := names_of(had_no_indicator & ~had_no_spread, _has_missing_values):
         warn(
-            f"Fit without init= to learn from the missing values in the columns {listed(names)}: the first fit had "
+            f"Fit a new model to learn from the missing values in the columns {listed(names)}: the first fit had "
             "none there, so they count as the mean."
         )
 

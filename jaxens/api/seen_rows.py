@@ -101,6 +101,15 @@ def track_rows(
     return data, _remember(hashes, holdout, earlier, n_rows=rows.n_rows, is_bagged=is_bagged)
 
 
+def with_refit_rows(earlier: SeenRows | None, data: Data, rows: Rows) -> SeenRows | None:
+    """What a model remembers after `refit`, in the same shapes. Its former holdout may now have been trained on."""
+    if earlier is None:
+        return None
+    hashes = _hash(Data(data.X, data.y, data.weights, groups=data.groups), group_words(rows.groups, data))
+    seen = _remember(hashes, None, earlier.replace(in_order=None), n_rows=rows.n_rows, is_bagged=False)
+    return seen.replace(in_order=earlier.in_order)
+
+
 def _can_continue(learner: Learner) -> bool:
     return not isinstance(learner, Transform) and type(learner).warm_start_from is not Learner.warm_start_from
 

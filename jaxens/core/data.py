@@ -57,6 +57,8 @@ class Data(Struct):
     _counts: Array | None = None
     # For `check_fit`: an ensemble has judged this member on held-out rows.
     _is_cross_validated: bool = static(default=False)
+    # For `check_fit`: the parameters were refitted, which leaves no validation losses.
+    _is_refit: bool = static(default=False)
 
     def replace(self, **changes: Any) -> Self:
         """A copy with the given fields changed.

@@ -117,6 +117,16 @@ class Learner(Spec, abc.ABC):
             f"{brief(self)} has nothing to continue. init works with boosting, adaboost, bagging, forests and networks."
         )
 
+    def _refit(self, key: Array, params: PyTree, data: Data, loss: Loss) -> PyTree:
+        """For `refit`: parameters for these rows, of the structure and shapes of `params`. By default, a new fit."""
+        return self.fit(key, prepare(self, data), data, loss)
+
+    def _leaf_indices(self, params: PyTree, X: Array) -> Array:
+        """For `leaf_indices`: (trees, rows)."""
+        raise TypeError(
+            f"leaf_indices needs trees, alone or in forests, boosters and averages, but the model has {brief(self)}"
+        )
+
     # Fast paths for the library's own learners. Each must give the result of its default here.
 
     def _predict_stack(self, stacked_params: PyTree, X: Array) -> Array:

@@ -83,7 +83,7 @@ def warn_if_features_merge(X: np.ndarray, has_weight: np.ndarray, shift: Shift, 
     for index in _merging_columns(sample, _numeric_positions(table)):
         values = _finite_distinct(sample[:, index])
         would_shift = _shift_separates_more(values, values[len(values) // 2])
-        advice = "fit without init=, whose origin is far from these rows" if would_shift else _RESCALE
+        advice = "fit a new model, since the first fit's origin is far from these rows" if would_shift else _RESCALE
         _warn_if_most_merge(values, table.labels[index], advice)
 
 

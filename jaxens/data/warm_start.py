@@ -26,9 +26,7 @@ def read_warm_start_rows(table: Table, raw: RawRows) -> Rows:
         _warn_about_filled_columns(table, by_position)
         if len(names := column_names("X", raw.X)) > len(columns):
             new = [name for name in names if name not in columns]
-            warn(
-                f"Drop the columns {listed(new)}, or fit without init=: the first fit lacked them, so they are ignored."
-            )
+            warn(f"Drop the columns {listed(new)}, or fit a new model: the first fit lacked them, so they are ignored.")
     has_weight = rows.weights.is_positive
     _warn_about_new_levels(table, by_position, has_weight if isinstance(has_weight, np.ndarray) else None)
     return rows
@@ -42,7 +40,7 @@ def _warn_about_filled_columns(table: Table, columns: dict[int, FrameColumn]) ->
     ]
     if filled:
         warn(
-            f"Fit without init= to learn from the columns {listed(filled)}: they were empty in the first fit, so a "
+            f"Fit a new model to learn from the columns {listed(filled)}: they were empty in the first fit, so a "
             "learner that scales its features ignores them."
         )
 
@@ -79,4 +77,4 @@ def _warn_about_new_levels(table: Table, columns: dict[int, FrameColumn], has_we
         shown = "; ".join(f"{listed(found[name], 3)} in column {name!r}" for name in names[:3])
         if names[3:]:
             shown += f"; and some in the columns {listed(names[3:])}"
-        warn(f"Fit without init= to learn new levels. The first fit lacked these, so they count as missing: {shown}")
+        warn(f"Fit a new model to learn new levels. The first fit lacked these, so they count as missing: {shown}")

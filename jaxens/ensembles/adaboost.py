@@ -18,10 +18,11 @@ from jaxens.core.interfaces import MemberStack, Reweighting, Staged
 from jaxens.core.learner import Learner, checked_learner, predict_by_row
 from jaxens.core.loss import ClassificationLoss, Loss, losses_of_predictions
 from jaxens.core.messages import warn
-from jaxens.core.numerics.arrays import divide, pad_rows, per_row
+from jaxens.core.numerics.arrays import divide, pad_rows, per_row, take_rows
 from jaxens.core.numerics.sums import total, weighted, weighted_mean_or_zero
 from jaxens.core.programs import bounded_jit
 from jaxens.core.pytree import PyTree, Struct, brief, static
+from jaxens.core.refitting import Refitting
 from jaxens.core.settings import Number
 from jaxens.core.stepping import scan_until
 from jaxens.ensembles.homogeneous import HomogeneousEnsemble
@@ -168,6 +169,22 @@ class Adaboost(HomogeneousEnsemble, Staged, Reweighting):
         stop = jnp.select([~is_finite, is_at_chance & ~may_retry, is_perfect], [_FAILED, _CHANCE, _PERFECT], _RUNNING)
         state = _State(state.key, log_factors, rounds_at_chance, index + 1, stop.astype(jnp.int32))
         return state, (member, error, jnp.where(is_finite, alpha, jnp.nan))
+
+    def _refit(self, key: Array, params: FittedVotes, data: Data, loss: Loss) -> FittedVotes:
+        """Every round is run again. A member that is now at chance gets weight 0, and the later ones still count."""
+
+        def refit_round(state: _State, index: Array) -> tuple[_State, PyTree]:
+            refitting = self.replace(learner=Refitting(self.learner, take_rows(params.members, index)))
+            return refitting._round(None, data, loss, state, index)
+
+        def is_done(state: _State) -> Array:
+            return (state.stop == _FAILED) | (state.rounds_run >= params.rounds_run)
+
+        rounds = jnp.arange(len(jax.tree.leaves(params.members)[0]), dtype=jnp.int32)
+        state, outputs = scan_until(is_done, refit_round, self.init(key, None, data, loss), rounds)
+        return self.finish(
+            state._replace(stop=jnp.where(state.stop == _FAILED, _FAILED, params.stop)), outputs, data, loss
+        )
 
     def finish(self, state: _State, outputs: PyTree, data: Data, loss: Loss) -> FittedVotes:
         members, errors, alphas = outputs

@@ -1,7 +1,9 @@
 """Averaging and voting: several learners, combined with fixed weights."""
 
 from collections.abc import Sequence
+from operator import itemgetter
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -41,6 +43,17 @@ class Averaging(Committee):
         weights = self._unnormalized_weights()
         members, _ = self.fit_members(key, prepared, data, loss)
         return FittedAverage(members, weights / weights.sum(), loss)
+
+    def _refit(self, key: Array, params: FittedAverage, data: Data, loss: Loss) -> FittedAverage:
+        return params.replace(members=self.refit_members(key, params.members, data, loss))
+
+    def _leaf_indices(self, params: FittedAverage, X: Array) -> Array:
+        leaves = {
+            position: self.learners[position]._leaf_indices(jax.tree.map(itemgetter(index), stack), X)
+            for batch, stack in zip(self.batches, params.members, strict=True)
+            for index, position in enumerate(batch)
+        }
+        return jnp.concatenate([leaves[position] for position in sorted(leaves)])
 
     def check_fit(self, params: FittedAverage, data: Data, loss: Loss) -> None:
         self.check_members(params.members, data, loss)

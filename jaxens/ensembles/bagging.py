@@ -20,6 +20,7 @@ from jaxens.core.mesh import by_member
 from jaxens.core.numerics.arrays import per_row, take
 from jaxens.core.programs import bounded_jit
 from jaxens.core.pytree import PyTree, count_bytes, static
+from jaxens.core.refitting import Refitting
 from jaxens.core.row_records import RowRecords, first_entries
 from jaxens.ensembles import aggregation
 from jaxens.ensembles.committee import working_bytes
@@ -129,6 +130,19 @@ class Replicate(HomogeneousEnsemble, Bagged):
             n_rows=n_rows,
         )
         return fitted if self.earlier is None else self.earlier.followed_by(fitted, data._earlier_rows, data.groups)
+
+    def _refit(self, key: Array, params: FittedMembers, data: Data, loss: Loss) -> FittedMembers:
+        def refit_member(index_and_member: tuple[Array, PyTree]) -> tuple[PyTree, Array]:
+            index, member = index_and_member
+            member_key = jax.random.fold_in(key, index)
+            member, weights = Refitting(self.learner, member)._fit_with_row_weights(member_key, None, data, loss)
+            return member, weights.any()
+
+        indices = jnp.arange(len(params.member_weights), dtype=jnp.int32)
+        members, has_rows = map_in_blocks(refit_member, (indices, params.members), working_bytes(None, data, loss))
+        # Any member may now have seen any row.
+        in_bag = jnp.full_like(params.in_bag, _ALL_IN_BAG)
+        return params.replace(members=members, member_weights=has_rows.astype(float), in_bag=in_bag)
 
     def row_weights(self, key: Array, data: Data, loss: Loss) -> Array:
         def add_member(index: Array, sums: Array) -> Array:

@@ -16,6 +16,7 @@ from jaxens.core.interfaces import Ensemble
 from jaxens.core.learner import Learner, checked_learner, fold_hessian_into_weights
 from jaxens.core.loss import Loss
 from jaxens.core.pytree import PyTree, brief, count_bytes
+from jaxens.core.refitting import Refitting
 
 Members = tuple[PyTree, ...]
 """One stack of parameters for each of `Committee.batches`."""
@@ -69,12 +70,18 @@ class Committee(Learner, Ensemble):
             self.learners[batch[0]].check_fit(stack, data, loss)
 
     def fit_members(
-        self, key: Array, prepared: list[PyTree], data: Data, loss: Loss, responsibilities: list[Array] | None = None
+        self,
+        key: Array,
+        prepared: list[PyTree],
+        data: Data,
+        loss: Loss,
+        responsibilities: list[Array] | None = None,
+        earlier: Members | None = None,
     ) -> tuple[Members, Array]:
         """Fit every learner. Gives the members, and their predictions (members, rows, ...) on `data.X`.
 
         A mixture's `responsibilities`, of shape (members, rows), multiply each member's weights: those of the training
-        rows, and then those of any validation rows.
+        rows, and then those of any validation rows. If there are `earlier` members, they are refitted.
         """
         if not self.capabilities.refits_leaves:
             data = data.without_line_search()
@@ -92,15 +99,20 @@ class Committee(Learner, Ensemble):
             return learner.fit_predict(member_key, batch_prepared, member_data, loss)
 
         members, predictions = [], []
-        for batch, batch_prepared in zip(self.batches, prepared, strict=True):
+        for number, (batch, batch_prepared) in enumerate(zip(self.batches, prepared, strict=True)):
+            learner = self.batched_learner(batch)
             stack, batch_predictions = _map_batch(
                 partial(fit_member, batch_prepared),
-                (self.batched_learner(batch), jnp.array(batch)),
+                (learner if earlier is None else Refitting(learner, earlier[number]), jnp.array(batch)),
                 working_bytes(batch_prepared, data, loss),
             )
             members.append(stack)
             predictions.append(batch_predictions)
         return tuple(members), self._in_learner_order(predictions)
+
+    def refit_members(self, key: Array, members: Members, data: Data, loss: Loss) -> Members:
+        refitted, _ = self.fit_members(key, [None] * len(members), data, loss, earlier=members)
+        return refitted
 
     def map_members(self, members: Members, X: Array, query: Callable[[Learner, PyTree], Array] | None = None) -> Array:
         """Each member's predictions, or `query(learner, params)`: (members, rows, ...)."""

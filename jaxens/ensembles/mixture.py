@@ -21,6 +21,7 @@ from jaxens.core.numerics.scaling import Scaler
 from jaxens.core.numerics.sums import weighted_mean_or_zero
 from jaxens.core.programs import bounded_jit
 from jaxens.core.pytree import PyTree, Struct, static
+from jaxens.core.refitting import Refitting
 from jaxens.core.stepping import SteppedLearner
 from jaxens.ensembles.committee import Committee, Members, working_bytes
 from jaxens.losses import softmax
@@ -126,24 +127,50 @@ class MixtureOfExperts(Committee, SteppedLearner, Gated, MayUndoConstraints):
         final, log_likelihood = lax.scan(step, initial, length=self.n_rounds)
         return _EmRun(final.experts, final.gate, log_likelihood)
 
+    def _refit(self, key: Array, params: FittedMixture, data: Data, loss: Loss) -> FittedMixture:
+        """One more run of EM, from the model as it is."""
+        nothing_prepared = [None] * (len(params.members) + 1)
+
+        def em_round(state: _EmState, _: None) -> tuple[_EmState, Array]:
+            refitting = self.replace(gate=Refitting(self.gate, state.gate))
+            return refitting._em_round(key, nothing_prepared, data, loss, state.responsibilities, state.experts)
+
+        predictions, priors = self.predict_members(params, data.X), self.predict_gate(params, data.X).T
+        initial, _ = self._e_step(params.members, params.gate, predictions, priors, data, loss)
+        final, log_likelihood = lax.scan(jax.checkpoint(em_round, prevent_cse=False), initial, length=self.n_rounds)
+        return FittedMixture(final.experts, final.gate, log_likelihood, loss)
+
     @bounded_jit
     def _em_round(
-        self, key: Array, prepared: PyTree, data: Data, loss: Loss, responsibilities: list[Array]
+        self,
+        key: Array,
+        prepared: PyTree,
+        data: Data,
+        loss: Loss,
+        responsibilities: list[Array],
+        earlier: Members | None = None,
     ) -> tuple[_EmState, Array]:
         """An M step and then an E step. Gives the new state, and the mean log-likelihood."""
         *prepared_experts, prepared_gate = prepared
         n_experts = len(self.learners)
-        weights = data.weights_with_curvature()
 
         # M step: fit each expert to the rows, weighted by its responsibilities, and the gate to predict those.
-        experts, predictions = self.fit_members(key, prepared_experts, data, loss, responsibilities)
+        experts, predictions = self.fit_members(key, prepared_experts, data, loss, responsibilities, earlier)
         gate_key = jax.random.fold_in(key, n_experts)
-        gate_data = self._gate_data(data.replace(weights=weights), responsibilities[0])
+        gate_data = self._gate_data(data.replace(weights=data.weights_with_curvature()), responsibilities[0])
         gate = self.gate.fit(gate_key, prepared_gate, gate_data, softmax(n_experts))
+        return self._e_step(experts, gate, predictions, responsibilities[0], data, loss)
 
-        # E step: by Bayes' rule, a responsibility is proportional to the gate's probability times the likelihood.
+    def _e_step(
+        self, experts: Members, gate: PyTree, predictions: Array, shares: Array, data: Data, loss: Loss
+    ) -> tuple[_EmState, Array]:
+        """By Bayes' rule, a responsibility is proportional to the gate's probability times the likelihood.
+
+        `shares`, of shape (experts, rows), weight the rows from which each expert's noise is estimated.
+        """
+        weights = data.weights_with_curvature()
         losses = _expert_losses(loss, predictions, data)
-        noise = _noise_scales(losses, weights, responsibilities[0])
+        noise = _noise_scales(losses, weights, shares)
 
         def log_joint_of(rows: Data, losses: Array) -> Array:
             log_priors = jnp.log(jnp.maximum(self.gate.predict(gate, rows.X).T, _MIN_RESPONSIBILITY))

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, vmap
+from jax import Array, lax, vmap
 
 from jaxens.core.capabilities import Capabilities
 from jaxens.core.data import Data
@@ -13,7 +13,12 @@ from jaxens.core.loss import Loss, best_constants
 from jaxens.core.numerics.arrays import divide, per_row
 from jaxens.core.numerics.segments import Row, sum_over_segments
 from jaxens.core.numerics.sums import segment_totals, weighted
+from jaxens.trees.ancestry import Ancestry
 from jaxens.trees.leaf_sums import LeafRows
+from jaxens.trees.nodes import FittedTree
+
+_EMPTY_LEAF_SHARE = 1e-12
+_LEAST_LEAF_WEIGHT = 1e-30
 
 
 class LeafLearner(Learner):
@@ -70,6 +75,30 @@ def fit_leaves(data: Data, loss: Loss, leaf: Array, n_leaves: int, l2: Array) ->
     segment_sum = sum_over_segments(Row(data.y, data.offset), data.weights_with_curvature(), leaf, n_leaves)
     values = best_constants(loss, segment_sum, data.y, data.offset is not None, as_scores=False)
     return Leaves(_shrink_to_overall_prediction(loss, values, weights, l2), weights, curvatures)
+
+
+def refit_leaves(tree: FittedTree, data: Data, loss: Loss, leaf: Array, l2: Array) -> FittedTree:
+    """`tree` with its leaves fitted to these rows. Nothing of the former leaves is kept but which of them exist.
+
+    One that no row reaches takes no step in a boosting round. Otherwise it gets the mean prediction under its nearest
+    ancestor that has rows.
+    """
+    values, weights, curvatures = fit_leaves(data, loss, leaf, len(tree.leaf_weights), l2)
+    is_empty = (weights == 0) & (tree.leaf_weights > 0)
+    if data.line_search is None:
+        ancestry = Ancestry.of(tree)
+        columns = jnp.column_stack([jnp.ones_like(weights), values.reshape(len(values), -1)])
+        sums = ancestry.subtree_sums(weighted(columns, weights))
+        sums = sums[ancestry.nearest_marked(sums[:, 0] > 0)]
+        values = jnp.where(per_row(is_empty, values), divide(sums[:, 1:], sums[:, :1]).reshape(values.shape), values)
+
+    def with_empty_leaves(sums: Array) -> Array:
+        # Weight 0 would mark a leaf as unused, and constraints and explanations would pass it by.
+        least = jnp.maximum(_EMPTY_LEAF_SHARE * lax.stop_gradient(sums.sum()), _LEAST_LEAF_WEIGHT)
+        return jnp.where(is_empty, least, sums)
+
+    hessians = None if tree.leaf_hessians is None else with_empty_leaves(weights if curvatures is None else curvatures)
+    return FittedTree(tree.nodes, values, with_empty_leaves(weights), hessians)
 
 
 def _sum_weights_and_curvatures(data: Data, leaf: Array, n_leaves: int) -> tuple[Array, Array | None]:

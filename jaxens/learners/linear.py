@@ -82,6 +82,9 @@ class Linear(ScoreLearner):
         glm = fit_glm(features, data, loss, penalties, relative_penalty=self.l2 is None, intercept=self.intercept)
         return FittedLinear(scaler, glm)
 
+    def _refit(self, key: Array, params: FittedLinear, data: Data, loss: Loss) -> FittedLinear:
+        return self.fit(key, Missingness(params.scaler.has_indicators), data, loss)
+
     def check_weights(self, weights: Array, loss: Loss) -> None:
         if self.l2 is None:
             warn_if_weights_are_small(weights, self)

@@ -16,11 +16,12 @@ from jaxens.core.factory import factory
 from jaxens.core.learner import Learner
 from jaxens.core.loss import Loss, best_constants
 from jaxens.core.messages import warn
-from jaxens.core.numerics.arrays import divide, per_row, take, take_rows
+from jaxens.core.numerics.arrays import divide, pad_rows, per_row, take, take_rows
 from jaxens.core.numerics.scaling import Missingness, Scaler
 from jaxens.core.numerics.segments import Row, sum_over_lists
 from jaxens.core.programs import bounded_jit
 from jaxens.core.pytree import PyTree, Struct, as_pytree_function, format_call, static
+from jaxens.core.refitting import check_capacity, with_last_repeated
 from jaxens.core.settings import Number, optional
 from jaxens.core.stepping import SteppedLearner
 from jaxens.learners.embedding import Embedding, Episodes, as_vectors
@@ -117,6 +118,19 @@ class Neighbors(SteppedLearner):
             train_loss=outputs,
             loss=loss,
         )
+
+    def _refit(self, key: Array, params: FittedNeighbors, data: Data, loss: Loss) -> FittedNeighbors:
+        capacity = len(params.points)
+        check_capacity("neighbors", len(data.X), capacity)
+        prepared = Missingness(params.scaler.has_indicators)
+        # A learned embedding trains on.
+        state = self.init(key, prepared, data, loss)._replace(embedding=params.embedding)
+        indices = jnp.arange(self.count_steps(data), dtype=jnp.int32)
+        fitted = self.finish(*self.steps(state, indices, prepared, data, loss), data, loss)
+        points, rows, curvature = jax.tree.map(
+            lambda leaf: with_last_repeated(leaf, capacity), (fitted.points, fitted.rows, fitted.curvature)
+        )
+        return fitted.replace(points=points, rows=rows, curvature=curvature, weights=pad_rows(fitted.weights, capacity))
 
     def check_fit(self, params: FittedNeighbors, data: Data, loss: Loss) -> None:
         if not np.isfinite(np.asarray(params.points)).all():

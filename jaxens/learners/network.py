@@ -24,6 +24,7 @@ from jaxens.core.numerics.segments import Row
 from jaxens.core.numerics.sums import total, weighted
 from jaxens.core.programs import bounded_jit
 from jaxens.core.pytree import PyTree, Struct, format_call, static
+from jaxens.core.refitting import as_history
 from jaxens.core.settings import Number, optional
 from jaxens.core.stepping import SteppedLearner, scan_until
 from jaxens.learners.optimizer import Optimizer, OptimizerLike, adam, skip_step, strongly_typed
@@ -190,6 +191,14 @@ class BaseNetwork(ScoreLearner, SteppedLearner, StopsEarly):
             best_epoch=state.best_epoch,
             epochs_run=state.epochs_run,
             loss=loss,
+        )
+
+    def _refit(self, key: Array, params: FittedNetwork, data: Data, loss: Loss) -> FittedNetwork:
+        trained: FittedNetwork = self.replace(earlier=params).fit(key, None, data, loss)
+        # The rows that early stopping held out may have been trained on before.
+        return trained.replace(
+            train_loss=as_history(trained.train_loss, params.train_loss),
+            validation_loss=as_history(None, params.validation_loss),
         )
 
     def check_fit(self, params: FittedNetwork, data: Data, loss: Loss) -> None:

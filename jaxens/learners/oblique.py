@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxens.core import settings
 from jaxens.core.data import Data
@@ -16,7 +16,7 @@ from jaxens.core.numerics.arrays import take
 from jaxens.core.numerics.scaling import Missingness, Scaler
 from jaxens.core.pytree import Struct, static
 from jaxens.core.settings import FeatureCount
-from jaxens.learners.leaves import check_leaf_values
+from jaxens.learners.leaves import check_leaf_values, refit_leaves
 from jaxens.learners.tree import BaseTree, check_feature_matrix, fields_of, tree
 from jaxens.trees.binning import Bins, bin_features
 from jaxens.trees.nodes import FittedTree
@@ -38,6 +38,9 @@ class FittedOblique(Struct):
     @property
     def n_leaves(self) -> Array:
         return self.tree.n_leaves
+
+    def find_leaves(self, X: Array) -> Array:
+        return find_oblique_leaves(self.tree.nodes, self.scaler.features(X))
 
 
 class _Prepared(NamedTuple):
@@ -79,9 +82,16 @@ class ObliqueTree(BaseTree):
     def check_fit(self, params: FittedOblique, data: Data, loss: Loss) -> None:
         check_leaf_values(params.tree.leaf_values, loss)
 
+    def _refit(self, key: Array, params: FittedOblique, data: Data, loss: Loss) -> FittedOblique:
+        data, loss = data.uncoupled(loss)
+        leaf = params.find_leaves(lax.stop_gradient(data.X))
+        return params.replace(tree=refit_leaves(params.tree, data, loss, leaf, jnp.asarray(self.l2)))
+
+    def _leaf_indices(self, params: FittedOblique, X: Array) -> Array:
+        return params.find_leaves(X)[None]
+
     def predict(self, params: FittedOblique, X: Array) -> Array:
-        leaf = find_oblique_leaves(params.tree.nodes, params.scaler.features(X))
-        return take(params.tree.leaf_values, leaf)
+        return take(params.tree.leaf_values, params.find_leaves(X))
 
 
 @factory

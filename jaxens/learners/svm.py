@@ -10,7 +10,7 @@ from jaxens.core.data import Data
 from jaxens.core.factory import factory
 from jaxens.core.learner import Learner, warn_if_weights_are_small
 from jaxens.core.loss import Loss
-from jaxens.core.numerics.arrays import matmul, take, true_positions
+from jaxens.core.numerics.arrays import matmul, pad_rows, take, true_positions
 from jaxens.core.numerics.scaling import Missingness, Scaler
 from jaxens.core.pytree import Struct, static
 from jaxens.core.settings import Number, optional
@@ -92,6 +92,19 @@ class Svm(ScoreLearner):
         whitening = jax.scipy.linalg.solve_triangular(cholesky, jnp.eye(len(gram)), lower=True).T
         glm = solve(matmul(landmarks.kernel(features), whitening))
         return FittedSvm(scaler, landmarks, glm.replace(slopes=matmul(whitening, glm.slopes)))
+
+    def _refit(self, key: Array, params: FittedSvm, data: Data, loss: Loss) -> FittedSvm:
+        capacity = len(params.glm.slopes)
+        fitted = self.replace(n_landmarks=capacity).fit(key, Missingness(params.scaler.has_indicators), data, loss)
+        if (landmarks := fitted.landmarks) is None:
+            return fitted
+        # There may be fewer rows than before.
+        return fitted.replace(
+            landmarks=Landmarks(
+                pad_rows(landmarks.points, capacity), pad_rows(landmarks.used, capacity), landmarks.gamma
+            ),
+            glm=fitted.glm.replace(slopes=pad_rows(fitted.glm.slopes, capacity)),
+        )
 
     def _draw_landmarks(self, key: Array, features: Array, weights: Array, scaler: Scaler) -> Landmarks:
         units = Units.of(weights, None)

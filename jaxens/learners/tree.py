@@ -33,7 +33,7 @@ from jaxens.learners.column_rules import (
     link_sign,
     monotone_signs,
 )
-from jaxens.learners.leaves import LeafLearner, check_leaf_values, class_frequencies, fit_leaves
+from jaxens.learners.leaves import LeafLearner, check_leaf_values, class_frequencies, fit_leaves, refit_leaves
 from jaxens.trees.binning import Bins, bin_features
 from jaxens.trees.constraints import MAX_MONOTONE_DEPTH, enforce_monotone
 from jaxens.trees.grow.dispatch import grow
@@ -170,9 +170,13 @@ class Tree(BaseTree):
         if self.monotone is not None:
             # Targets that are not fixed are gradients, which point away from where the score should go.
             target_sign = 1 if problem.has_fixed_targets else -link_sign(loss)
-            max_depth = min(self.max_depth or MAX_MONOTONE_DEPTH, MAX_MONOTONE_DEPTH)
-            problem = problem.replace(monotone=self._leaf_signs(data, loss) * target_sign, max_depth=max_depth)
+            signs = self._leaf_signs(data, loss) * target_sign
+            problem = problem.replace(monotone=signs, max_depth=self._max_monotone_depth)
         return problem.replace(random_thresholds=self.random_thresholds)
+
+    @property
+    def _max_monotone_depth(self) -> int:
+        return min(self.max_depth or MAX_MONOTONE_DEPTH, MAX_MONOTONE_DEPTH)
 
     def _leaf_signs(self, data: Data, loss: Loss) -> Array:
         """Which way the leaf values must go along each column. In a boosting round they are steps of the score."""
@@ -184,9 +188,12 @@ class Tree(BaseTree):
 
     def grow(self, problem: Problem, data: Data) -> tuple[FittedTree, Array]:
         fitted, leaf = super().grow(problem, data)
-        if self.monotone is not None and problem.max_depth is not None:
-            fitted = enforce_monotone(fitted, self._leaf_signs(data, problem.loss), problem.max_depth)
-        return fitted, leaf
+        return self._constrained(fitted, data, problem.loss), leaf
+
+    def _constrained(self, fitted: FittedTree, data: Data, loss: Loss) -> FittedTree:
+        if self.monotone is None:
+            return fitted
+        return enforce_monotone(fitted, self._leaf_signs(data, loss), self._max_monotone_depth)
 
     def search_splits(self, problem: Problem) -> tuple[Any, Array]:
         sketched = problem if self.sketch_size is None else sketch_targets(problem, self.sketch_size)
@@ -214,6 +221,14 @@ class Tree(BaseTree):
         problem = self.problem(key, prepared, data, loss).replace(routes_all_rows=True)
         fitted, leaf = self.grow(problem, data)
         return fitted, take(fitted.leaf_values, leaf)
+
+    def _refit(self, key: Array, params: FittedTree, data: Data, loss: Loss) -> FittedTree:
+        data, loss = data.uncoupled(loss)
+        fitted = refit_leaves(params, data, loss, find_leaves(params.nodes, data.X), jnp.asarray(self.l2))
+        return self._constrained(fitted, data, loss)
+
+    def _leaf_indices(self, params: FittedTree, X: Array) -> Array:
+        return find_leaves(params.nodes, X)[None]
 
     def predict(self, params: FittedTree, X: Array) -> Array:
         return take(params.leaf_values, find_leaves(params.nodes, X))

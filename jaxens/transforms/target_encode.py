@@ -97,7 +97,9 @@ class TargetEncode(Transform, MayUndoConstraints):
         return self._chosen(data) & (np.array(data.column_kinds.n_levels) == MAX_LEVELS) & (self.min_levels > 1)
 
     def _is_encoded(self, data: Data) -> Array:
-        """Which columns of `X` to encode."""
+        """Which columns of `X` to encode. A refit keeps the choice of the first fit, though not its numbers."""
+        if self._earlier_setup is not None:
+            return jnp.zeros(data.X.shape[1], bool).at[self._earlier_setup.state.columns].set(True, mode="drop")
         kinds = data.column_kinds
         is_chosen = kinds.for_selected_columns(self._chosen(data))
         if not self._undecided(data).any():

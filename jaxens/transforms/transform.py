@@ -14,6 +14,7 @@ from jaxens.core.learner import Learner, checked_learner, prepare, warm_start
 from jaxens.core.loss import Loss
 from jaxens.core.messages import warn
 from jaxens.core.pytree import PyTree, Struct, as_arrays, is_built_in, snake_case_name, static
+from jaxens.core.refitting import Refitting, refit_params
 from jaxens.core.walk import Part
 
 
@@ -159,6 +160,22 @@ class Transform(Learner):
         resumed = self.replace(learner=continuing, _earlier_setup=fitted.replace(params=None))
         return resumed, self.replace(learner=combined)
 
+    def _refit(self, key: Array, params: PyTree, data: Data, loss: Loss) -> PyTree:
+        if self._has_own_params:
+            return Learner._refit(self.replace(learner=_RefittingWithin(self.learner, params)), key, params, data, loss)
+        fitted = self._unpack(params)
+        # The setup is kept, since the inner learner's splits or parameters are in terms of it.
+        resumed = self.replace(
+            learner=Refitting(self.learner, fitted.params), _earlier_setup=fitted.replace(params=None)
+        )
+        return resumed.fit(key, None, data, loss)
+
+    def _leaf_indices(self, params: PyTree, X: Array) -> Array:
+        if self._has_own_params:
+            return super()._leaf_indices(params, X)
+        fitted = self._unpack(params)
+        return self.learner._leaf_indices(fitted.params, self._features(fitted, X))
+
     def _predict_stack(self, stacked_params: PyTree, X: Array) -> Array:
         if self._predicts_as_inner:
             return self.learner._predict_stack(stacked_params, X)
@@ -288,6 +305,19 @@ class Transform(Learner):
     @property
     def _predicts_as_inner(self) -> bool:
         return not self._overrides("setup", "transform", "predict", "_unpack")
+
+
+class _RefittingWithin(Refitting):
+    """`params` are those of a user's transform, in any form. Unless they hold one fit of `learner`, it fits again."""
+
+    def fit(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> PyTree:
+        def fit_again() -> PyTree:
+            return self.learner.fit(key, prepare(self.learner, data), data, loss)
+
+        kind = type(jax.eval_shape(fit_again))
+        nodes = jax.tree.leaves(self.params, is_leaf=lambda node: type(node) is kind)
+        earlier = [node for node in nodes if type(node) is kind and isinstance(node, Struct)]
+        return refit_params(self.learner, key, earlier[0], data, loss) if len(earlier) == 1 else fit_again()
 
 
 def _reads_targets(transform: Transform, key: Array, data: Data) -> bool:

@@ -72,7 +72,7 @@ def test_missing_values_that_a_network_has_no_indicator_for_are_named():
 def test_values_that_merge_under_the_first_fits_origin_are_named(earlier):
     times = 1.7e9 + Y
     first = fit(BOOSTER, np.full((4, 1), earlier, float), Y)
-    with pytest.warns(UserWarning, match="^fit without init=.*merges most of the distinct values in column 0"):
+    with pytest.warns(UserWarning, match="^fit a new model.*merges most of the distinct values in column 0"):
         fit(BOOSTER, times[:, None], Y, init=first)
     with pytest.warns(UserWarning, match="merges most of the distinct values in y"):
         fit(BOOSTER, Y[:, None], times, init=first)

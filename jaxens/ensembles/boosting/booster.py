@@ -17,8 +17,9 @@ from jaxens.core.interfaces import MAX_PADDED_HISTORY, History, MemberStack, Sta
 from jaxens.core.learner import Learner, checked_learner, layers, scores_by_row
 from jaxens.core.loss import Loss
 from jaxens.core.messages import warn
-from jaxens.core.numerics.arrays import pad_rows, per_row
+from jaxens.core.numerics.arrays import pad_rows, per_row, take_rows
 from jaxens.core.pytree import PyTree, is_built_in, snake_case_name, static
+from jaxens.core.refitting import as_history
 from jaxens.core.settings import Number
 from jaxens.core.stepping import scan_until
 from jaxens.ensembles.boosting.diagnostics import check_rounds
@@ -62,7 +63,12 @@ class _Losses(NamedTuple):
 
 
 class Boosting(HomogeneousEnsemble, Staged, StopsEarly):
-    """A step is a round. `earlier` is the model that a warm start continues."""
+    """A step is a round.
+
+    Attributes:
+        earlier: The model that a warm start continues.
+        keeps_start: `refit` leaves the initial scores alone, as the library of an imported model would.
+    """
 
     n_rounds: int = static()
     learning_rate: Array | None = None
@@ -72,6 +78,7 @@ class Boosting(HomogeneousEnsemble, Staged, StopsEarly):
     validation_fraction: Array | None = None
     joint: bool = static(default=False)
     earlier: FittedRounds | None = None
+    keeps_start: bool = static(default=False)
 
     members_are_steps = True
 
@@ -129,12 +136,9 @@ class Boosting(HomogeneousEnsemble, Staged, StopsEarly):
     def _step(self, prepared: PyTree, data: Data, loss: Loss, state: _State, index: Array) -> tuple[_State, PyTree]:
         """Run a round, and record its losses."""
         round_number = index if self.earlier is None else index + self.earlier.best_round
-        rate = jnp.asarray(self.learning_rate if self.schedule is None else self.schedule(round_number), float)
-        is_joint = loss.traits.couples_rows or (self.joint and loss.score_shape)
-        boost = boost_scores_together if is_joint else boost_scores_in_turn
         key = jax.random.fold_in(state.key, round_number)
-        inputs = RoundInputs(self.learner, prepared, loss, rate, self.order)
-        members, step_sizes, scores = boost(key, inputs, _datasets(data), state.scores)
+        inputs = RoundInputs(self.learner, prepared, loss, self._rate(round_number), self.order)
+        members, step_sizes, scores = self._boost(key, inputs, data, state.scores)
 
         losses = _mean_losses(loss, scores, data, state.held_out)
         monitored = _monitored(losses, state.held_out)
@@ -147,6 +151,44 @@ class Boosting(HomogeneousEnsemble, Staged, StopsEarly):
             rounds_run=index + 1,
         )
         return state, (members, step_sizes, losses)
+
+    def _rate(self, round_number: Array) -> Array:
+        return jnp.asarray(self.learning_rate if self.schedule is None else self.schedule(round_number), float)
+
+    def _boost(self, key: Array, inputs: RoundInputs, data: Data, scores: list[Array]) -> tuple[PyTree, Array, Any]:
+        is_joint = inputs.loss.traits.couples_rows or (self.joint and inputs.loss.score_shape)
+        boost = boost_scores_together if is_joint else boost_scores_in_turn
+        return boost(key, inputs, _datasets(data), scores)
+
+    def _refit(self, key: Array, params: FittedRounds, data: Data, loss: Loss) -> FittedRounds:
+        """The rounds that predict are run again, on all the rows."""
+        rounds_key = jax.random.fold_in(key, 1)
+        start = params.start if self.keeps_start else data.best_constant(loss)
+        # A tree's step size is its learning rate, which may have differed in a warm start or in another library.
+        steps_are_rates = self.learner.capabilities.refits_leaves and not loss.traits.couples_rows
+
+        def refit_round(state: tuple[list[Array], Array], index: Array) -> tuple[PyTree, PyTree]:
+            scores, _ = state
+            earlier, earlier_steps = take_rows((params.members, params.step_sizes), index)
+            rate = earlier_steps[0] if steps_are_rates else self._rate(index)
+            inputs = RoundInputs(self.learner, None, loss, rate, self.order, earlier)
+            members, step_sizes, scores = self._boost(jax.random.fold_in(rounds_key, index), inputs, data, scores)
+            return (scores, index + 1), (members, step_sizes, _mean_losses(loss, scores, data, None))
+
+        rounds = jnp.arange(len(params.stored_step_sizes), dtype=jnp.int32)
+        state = [self._initial_scores(start, dataset, loss) for dataset in _datasets(data)], jnp.int32(0)
+        _, (members, step_sizes, losses) = scan_until(
+            lambda state: state[1] >= params.best_round, refit_round, state, rounds
+        )
+        losses = jax.tree.map(lambda history: jnp.where(rounds < params.best_round, history, jnp.nan), losses)
+        return params.replace(
+            start=start,
+            members=members,
+            step_sizes=pad_rows(step_sizes, len(params.step_sizes)),
+            train_loss=as_history(losses.train, params.train_loss),
+            validation_loss=as_history(losses.validation, params.validation_loss),
+            rounds_run=params.best_round,
+        )
 
     def finish(self, state: _State, outputs: PyTree, data: Data, loss: Loss) -> FittedRounds:
         members, step_sizes, losses = outputs

@@ -23,7 +23,7 @@ _MAX_RISE_IN_VALIDATION_LOSS = 0.05
 
 def check_rounds(params: FittedRounds, data: Data, loss: Loss, stops_early: bool) -> None:
     """Raise if a round failed, and warn if the model is useless or overconfident."""
-    _require_finite_losses(params, data, loss, stops_early)
+    _require_finite_losses(params, data, loss, stops_early and not data._is_refit)
     if not loss.traits.smooth and _is_stuck(params, data):
         warn(
             "Try deeper trees, or set max_features: no round changed the loss, so boosting learned nothing. On a kink "

@@ -1,5 +1,6 @@
 """One round of gradient boosting (Friedman 2001), with Newton's steps (Friedman, Hastie and Tibshirani 2000)."""
 
+from operator import itemgetter
 from typing import NamedTuple
 
 import jax
@@ -12,6 +13,7 @@ from jaxens.core.loss import Loss
 from jaxens.core.numerics.arrays import per_row
 from jaxens.core.numerics.sums import total, weighted
 from jaxens.core.pytree import PyTree
+from jaxens.core.refitting import Refitting
 from jaxens.core.solvers.one_score import OneScore, Turn, take_turns
 from jaxens.ensembles.boosting import coupled
 from jaxens.ensembles.boosting.derivatives import Derivatives, ScoredRows, derivatives_at
@@ -19,20 +21,27 @@ from jaxens.losses import squared_error
 
 
 class RoundInputs(NamedTuple):
-    """What a round is given, besides its key and the rows."""
+    """What a round is given, besides its key and the rows. A refit gives it the stack of its `earlier` members."""
 
     learner: Learner
     prepared: PyTree
     loss: Loss
     learning_rate: Array
     order: int
+    earlier: PyTree = None
+
+    def for_member(self, index: Array | int) -> "RoundInputs":
+        """For one of the round's members."""
+        if self.earlier is None:
+            return self
+        return self._replace(learner=Refitting(self.learner, jax.tree.map(itemgetter(index), self.earlier)))
 
 
 def boosting_round(
     key: Array, inputs: RoundInputs, train: ScoredRows, validation: ScoredRows | None = None
 ) -> tuple[PyTree, Array, list[Array]]:
     """Add one member. Gives its parameters, its step size, and the new scores of the training and validation rows."""
-    learner, prepared, loss, learning_rate, order = inputs
+    learner, prepared, loss, learning_rate, order, _ = inputs
 
     def pseudo_residuals(data: Data, derivatives: Derivatives) -> Data:
         """Squared error on `-g / h`, weighted by `h`, is the loss's second-order expansion but for a constant."""
@@ -92,7 +101,7 @@ def boost_scores_together(
     key: Array, inputs: RoundInputs, datasets: list[Data], scores: list[Array]
 ) -> tuple[PyTree, Array, list[Array]]:
     """One member for all of a row's scores."""
-    member, step_size, scores = boosting_round(key, inputs, *map(ScoredRows, datasets, scores))
+    member, step_size, scores = boosting_round(key, inputs.for_member(0), *map(ScoredRows, datasets, scores))
     return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], member), step_size[None], scores
 
 
@@ -110,7 +119,7 @@ def boost_scores_in_turn(
             ScoredRows(data, turn.score, index, along.others(summary, turn))
             for data, turn, summary in zip(datasets, turns, summaries, strict=True)
         ]
-        member, step_size, moved = boosting_round(jax.random.fold_in(key, index), inputs, *rows)
+        member, step_size, moved = boosting_round(jax.random.fold_in(key, index), inputs.for_member(index), *rows)
         return tuple(map(along.including, summaries, moved)), (member, step_size, moved)
 
     summaries, turns = zip(*(take_turns(loss, each) for each in scores), strict=True)

@@ -14,6 +14,7 @@ from jaxens.core.learner import Learner, checked_learner, warn_if_weights_are_sm
 from jaxens.core.loss import ClassificationLoss, Loss
 from jaxens.core.numerics.sums import total, weighted_mean_or_zero
 from jaxens.core.pytree import PyTree, Struct, format_call
+from jaxens.core.refitting import check_capacity, with_last_repeated
 from jaxens.core.solvers import newton
 from jaxens.ensembles.stacking.combiners import MetaLearner
 from jaxens.ensembles.stacking.folded import Folded, FoldsLike, fold_settings
@@ -168,6 +169,13 @@ class Isotonic(MetaLearner):
         knots, values = lax.map(fit_one_score, (predictions, targets))
         return FittedIsotonic(knots, jnp.where(jnp.isfinite(knots).all(), values, jnp.nan), loss)
 
+    def _refit(self, key: Array, params: FittedIsotonic, data: Data, loss: Loss) -> FittedIsotonic:
+        capacity = params.knots.shape[1]
+        check_capacity("isotonic calibration", len(data.X), capacity)
+        fitted = self.fit(key, None, data, loss)
+        knots, values = (with_last_repeated(each, capacity, axis=1) for each in (fitted.knots, fitted.values))
+        return FittedIsotonic(knots, values, loss)
+
     def check_fit(self, params: FittedIsotonic, data: Data, loss: Loss) -> None:
         _require_finite(params.values)
 
@@ -201,6 +209,11 @@ class Calibrate(Stacking):
         return self.meta.fit_map(
             meta_data, loss, must_rise=has_setting(self, "monotone"), may_smooth=not is_sum_of_scores
         )
+
+    def _refit_meta(self, key: Array, params: PyTree, meta_data: Data, loss: Loss) -> PyTree:
+        if isinstance(self.meta, Affine):
+            return self._fit_meta(key, meta_data, loss)
+        return super()._refit_meta(key, params, meta_data, loss)
 
     def _constraint_warning(self, members: Constraints) -> str | None:
         if members.are_undone_by_sum_of("scores" if isinstance(self.meta, Affine) else None):

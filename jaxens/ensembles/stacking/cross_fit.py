@@ -16,6 +16,9 @@ class CrossFit(Folded):
     def params_from_folds(self, key: Array, fits: FoldFits, held_out: Data, data: Data, loss: Loss) -> FoldFits:
         return fits
 
+    def _refit(self, key: Array, params: FoldFits, data: Data, loss: Loss) -> FoldFits:
+        return self.refit_folds(key, params, data, loss)
+
     def check_fit(self, params: FoldFits, data: Data, loss: Loss) -> None:
         self.check_folds(params, data)
         self.check_members(params.members, data, loss)

@@ -15,6 +15,7 @@ from jaxens.core.checks import ArrayLike
 from jaxens.core.constraints import Constraints, MayUndoConstraints
 from jaxens.core.data import Data, warn_if_validation_is_stale
 from jaxens.core.interfaces import CrossValidated
+from jaxens.core.learner import prepare
 from jaxens.core.loss import Loss, add_offset
 from jaxens.core.mesh import by_member
 from jaxens.core.numerics.arrays import per_row
@@ -172,7 +173,33 @@ class Folded(Committee, SteppedLearner, CrossValidated, MayUndoConstraints):
         fits = fits.replace(
             held_out=jnp.where(per_row(is_held_out, with_offset), with_offset, jnp.nan), n_held_out=is_held_out.sum()
         )
-        return self.params_from_folds(self._extra_key(state.key, _META_KEY), fits, held_out, data, loss)
+        return self.params_from_folds(self.meta_key(state.key), fits, held_out, data, loss)
+
+    def refit_folds(self, key: Array, fits: FoldFits, data: Data, loss: Loss) -> FoldFits:
+        """The members refitted, each fold model to a new fold. No row is then surely held out from them."""
+        fits = fits.replace(held_out=jnp.full_like(fits.held_out, jnp.nan))
+        if fits.fold_weights is None:
+            return fits.replace(members=self.refit_members(key, fits.members, data, loss))
+
+        def refit_fold(fold: tuple[Members, Array]) -> Members:
+            members, weights = fold
+            return self.refit_members(key, members, data.replace(weights=weights), loss)
+
+        train = self.init(key, None, data, loss).folds.train
+        members = map_in_blocks(refit_fold, (fits.members, train), len(self.learners) * working_bytes(None, data, loss))
+        return fits.replace(members=members, fold_weights=train.any(axis=1).astype(float))
+
+    def cross_validate(self, key: Array, data: Data, loss: Loss) -> tuple[Data, Data]:
+        """The `held_out` and `data` of `params_from_folds`, from new fits to the folds alone."""
+        in_folds, prepared = self.replace(refit=False), prepare(self, data)
+        state = in_folds.init(key, prepared, data, loss)
+        indices = jnp.arange(len(state.folds.test), dtype=jnp.int32)
+        _, (_, predictions) = in_folds.steps(state, indices, prepared, data, loss)
+        data, out_of_fold = _gather_out_of_fold(data.without_line_search(), predictions, state.folds.test)
+        return data.replace(X=out_of_fold, kinds=None), data
+
+    def meta_key(self, key: Array) -> Array:
+        return self._extra_key(key, _META_KEY)
 
     def _extra_key(self, key: Array, number: int) -> Array:
         """A key that no member uses: theirs fold in their positions."""

@@ -18,6 +18,7 @@ from jaxens.core.learner import Learner, checked_learner, fold_hessian_into_weig
 from jaxens.core.likelihood import as_likelihood
 from jaxens.core.loss import Loss
 from jaxens.core.pytree import PyTree, Struct, brief, format_call, static
+from jaxens.core.refitting import refit_params
 from jaxens.ensembles.committee import checked_learners
 from jaxens.ensembles.stacking.combiners import Best, Combiner, FittedBlend, mean_losses
 from jaxens.ensembles.stacking.folded import Folded, FoldFits, FoldsLike, fold_settings
@@ -56,6 +57,19 @@ class Stacking(Folded):
         member_losses = mean_losses(held_out, loss)
         meta_data = self._meta_data(held_out, data, loss)
         return FittedStack(fits, self._fit_meta(key, meta_data, loss), member_losses)
+
+    def _refit(self, key: Array, params: FittedStack, data: Data, loss: Loss) -> FittedStack:
+        # The members' own splits and networks may have seen these rows, so `meta` learns from new fits to the folds.
+        held_out, features = self.cross_validate(jax.random.clone(key), data, loss)
+        meta_data = self._meta_data(held_out, features, loss)
+        return params.replace(
+            meta=self._refit_meta(self.meta_key(key), params.meta, meta_data, loss),
+            fits=self.refit_folds(key, params.fits, data, loss).replace(n_held_out=jnp.count_nonzero(held_out.weights)),
+            member_losses=mean_losses(held_out, loss),
+        )
+
+    def _refit_meta(self, key: Array, params: PyTree, meta_data: Data, loss: Loss) -> PyTree:
+        return refit_params(self.meta, key, params, fold_hessian_into_weights(self.meta, meta_data), loss)
 
     def _fit_meta(self, key: Array, meta_data: Data, loss: Loss) -> PyTree:
         prepared = prepare(self.meta, meta_data)
