@@ -58,9 +58,9 @@ def _read(booster: Any, frame: Any) -> Source:
         raise unsupported("a booster without trees", "train it for at least one round")
     # Both the text and the dump end at the best iteration, as `predict` does. The copy has every parameter under its
     # main name, and the dump has what treelite drops.
-    params = lightgbm.Booster(model_str=booster.model_to_string()).params
-    dump = booster.dump_model()
-    if params.get("linear_tree"):
+    text, dump = booster.model_to_string(), booster.dump_model()
+    params = lightgbm.Booster(model_str=text).params
+    if "\nis_linear=1\n" in text:
         raise unsupported("LightGBM's linear trees (linear_tree=True)", "their leaves are not constants")
     loss, scale = _loss_and_scale(dump, params)
     parsed = read_trees(treelite.frontend.from_lightgbm(booster))

@@ -53,19 +53,20 @@ def read_file(path: Path, content: bytes, frame: Any) -> Source:
 
 def _read(booster: Any, frame: Any, stops_at_best: bool) -> Source:
     import treelite
+    import xgboost
 
     try:
         document = json.loads(booster.save_raw("json"))
     except ValueError as error:
         raise ValueError("train the XGBoost Booster before importing it") from error
-    learner, config = document["learner"], json.loads(booster.save_config())["learner"]["gradient_booster"]
+    learner = document["learner"]
     if learner["gradient_booster"]["name"] == "gblinear":
         raise unsupported("XGBoost's booster='gblinear'", "it has no trees")
     loss = _loss(learner)
     # Dart wraps an ordinary booster, and has a weight for each tree.
     dart_weights = learner["gradient_booster"].get("weight_drop")
     learner["gradient_booster"] = learner["gradient_booster"].get("gbtree", learner["gradient_booster"])
-    model, params = learner["gradient_booster"]["model"], config.get("gbtree", config)["tree_train_param"]
+    model, params = learner["gradient_booster"]["model"], _training_params(booster)
     if not model["trees"]:
         raise unsupported("a booster without trees", "train it for at least one round")
     # Treelite refuses a model that has the names of its categories.
@@ -80,7 +81,8 @@ def _read(booster: Any, frame: Any, stops_at_best: bool) -> Source:
     trees = [_with_hessians_per_output(tree) for tree in trees[: np.prod(shape)]]
     rate, l2 = float(f"{float(params['eta']):.7g}"), float(params["lambda"])
     # A file holds no training parameters, so a booster that was loaded reports the defaults.
-    if rate == _DEFAULT_RATE and learner["objective"]["name"] not in _OBJECTIVES_WITH_QUANTILE_LEAVES:
+    has_defaults = params == _training_params(xgboost.Booster(model_file=booster.save_raw()))
+    if has_defaults and learner["objective"]["name"] not in _OBJECTIVES_WITH_QUANTILE_LEAVES:
         rate, l2 = _estimate_rate_and_l2(trees, n_averaged, l2)
     weights = np.ones(len(trees)) if dart_weights is None else np.array(dart_weights[: len(trees)])
 
@@ -99,6 +101,11 @@ def _read(booster: Any, frame: Any, stops_at_best: bool) -> Source:
         learning_rate=rate,
         step_sizes=rate * weights.reshape(shape).mean(2),
     )
+
+
+def _training_params(booster: Any) -> Any:
+    config = json.loads(booster.save_config())["learner"]["gradient_booster"]
+    return config.get("gbtree", config)["tree_train_param"]
 
 
 def _loss(learner: dict[str, Any]) -> Loss:

@@ -18,8 +18,8 @@ def import_model(source: Any, *, X: Any = None) -> Model:
     iteration, and its loss is the library's objective. What it cannot represent, such as linear trees, raises a
     `ValueError` that names it. It needs the extra `treelite`, and the library that trained the source.
 
-    The libraries' own precision is reproduced exactly under `jax_enable_x64`. Otherwise features are rounded to
-    float32, so a float64 value within that rounding of a threshold may take the other side.
+    Imported under `jax_enable_x64`, every value takes the library's side of every threshold. Otherwise features are
+    rounded to float32, and a value within that rounding of a float64 threshold may take the other side.
 
     Args:
         source: A `Booster` or a fitted scikit-learn wrapper of LightGBM or XGBoost; the path of a LightGBM text file or

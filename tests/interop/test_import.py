@@ -380,6 +380,10 @@ def test_the_rate_of_an_xgboost_file_is_recovered(settings, tmp_path):
     assert_close(je.import_model(tmp_path / "m.json").params.step_sizes, np.full((6, 1), 0.07))
 
 
+def test_the_rate_of_an_xgboost_object_is_its_own():
+    assert_close(je.import_model(xgboost(reg_alpha=5).fit(X, SIGNAL)).params.step_sizes, np.full((6, 1), 0.3))
+
+
 # The result is an ordinary model
 
 
