@@ -50,7 +50,7 @@ def read_frame(name: str, X: Any, wanted: Sequence[Any] | None = None) -> dict[A
     names, read = _open(name, X, wanted)
     present = dict(zip(names, names, strict=True))
     if absent := [column for column in wanted or () if column not in present]:
-        name_of = {_comparable(each): each for each in names}
+        name_of = {_comparable(each): each for each in names if each not in (wanted or ())}
         present |= {column: name_of[_comparable(column)] for column in absent if _comparable(column) in name_of}
         if absent := [column for column in absent if column not in present]:
             raise ValueError(f"{name} lacks the columns {listed(absent)}")
@@ -60,7 +60,9 @@ def read_frame(name: str, X: Any, wanted: Sequence[Any] | None = None) -> dict[A
 
 
 def _comparable(name: Any) -> Any:
-    """NaN, which `get_dummies` and `unstack` put in names, does not equal itself."""
+    """NaN, which `get_dummies` and `unstack` put in names, does not equal itself. LightGBM renames "a b" to "a_b"."""
+    if isinstance(name, str):
+        return name.replace(" ", "_")
     if isinstance(name, tuple):
         return tuple(map(_comparable, name))
     return None if is_missing(name) else name

@@ -176,6 +176,8 @@ class Replicate(HomogeneousEnsemble, Bagged):
         return MemberStack(self.learner, params.members, params.member_weights, self.combine)
 
     def bags(self, params: FittedMembers, n_rows: int, length: int) -> Array:
+        if params.n_rows == 0:
+            raise ValueError("an imported forest does not know which rows its trees saw, so none is out of bag")
         if n_rows != params.n_rows:
             raise ValueError(f"X must be the {params.n_rows} training rows, in their order, but has {n_rows} rows")
         if length == n_rows:

@@ -23,9 +23,6 @@ from jaxens.learners.tree import tree
 from jaxens.losses import squared_error
 from jaxens.trees.nodes import FittedTree
 
-# No loss is negative. A warm start would take NaN for a round that failed.
-_UNKNOWN_LOSS = -1.0
-
 
 def assemble_model(source: Source) -> Model:
     if not source.trees:
@@ -81,7 +78,7 @@ def _booster(source: Source, member: Learner, trees: FittedTree) -> tuple[Learne
     fields: dict[str, Any] = {
         "start": np.broadcast_to(source.start, source.loss.n_scores).reshape(source.loss.score_shape),
         "step_sizes": source.step_sizes,
-        "train_loss": np.full(n_rounds, _UNKNOWN_LOSS),
+        "train_loss": np.full(n_rounds, np.nan),
         "best_round": np.int32(n_rounds),
         "rounds_run": np.int32(n_rounds),
     }

@@ -321,7 +321,7 @@ def test_a_frame_settles_which_column_was_ordered():
 def test_a_frame_restores_the_names_that_lightgbm_rewrote():
     frame = FRAME.rename(columns={"size": "lot size", "count": "n_rooms"})
     source = lightgbm().fit(frame, EFFECT)
-    assert je.import_model(source).feature_names[0] == "lot_size"
+    assert assert_same(source, frame).feature_names[0] == "lot_size"
     model = assert_same(source, frame, je.import_model(source, X=frame.iloc[:, ::-1]))
     assert model.feature_names == tuple(frame.columns)
     with pytest.raises(ValueError, match="X lacks the columns"):
@@ -434,8 +434,16 @@ def test_training_continues(library):
     assert je.evaluate(continued, rows, EFFECT) < 1.05 * je.evaluate(model, rows, EFFECT)
 
 
+def test_the_leaves_are_lightgbms_and_a_softened_model_converges_to_it():
+    source = lightgbm().fit(FRAME, EFFECT)
+    model = je.import_model(source)
+    np.testing.assert_array_equal(je.leaf_indices(model, FRAME), source.predict(FRAME, pred_leaf=True))
+    assert_close(je.soften(model, temperature=1e-7)(FRAME), source.predict(FRAME))
+    assert np.isnan(model.params.train_loss).all()
+
+
 def test_a_forest_has_no_rows_out_of_bag():
-    with pytest.raises(ValueError, match="training rows"):
+    with pytest.raises(ValueError, match="an imported forest"):
         je.oob_predict(je.import_model(MAKERS["forest"]().fit(X, SIGNAL)), X)
 
 

@@ -180,6 +180,7 @@ class Boosting(HomogeneousEnsemble, Staged, StopsEarly):
         _, (members, step_sizes, losses) = scan_until(
             lambda state: state[1] >= params.best_round, refit_round, state, rounds
         )
+        start = jnp.where(jnp.isnan(losses.train).any(), jnp.nan, start)
         losses = jax.tree.map(lambda history: jnp.where(rounds < params.best_round, history, jnp.nan), losses)
         return params.replace(
             start=start,

@@ -48,7 +48,8 @@ def _require_finite_losses(params: FittedRounds, data: Data, loss: Loss, stops_e
     history = np.asarray(params.train_loss)
     history = history.reshape(-1, history.shape[-1])
     was_run = np.arange(history.shape[1]) < np.asarray(params.rounds_run).reshape(-1, 1)
-    failed = was_run & ~np.isfinite(history)
+    # An imported round's loss is NaN too, but only a failure makes the initial scores NaN.
+    failed = was_run & (np.isinf(history) | (np.isnan(history) & np.isnan(np.asarray(params.start)).any()))
     if failed.any():
         first_failure = failed.any(axis=0).argmax() + 1
         raise FloatingPointError(
