@@ -149,6 +149,26 @@ def test_the_optimisation_example_beats_random_search(run):
     assert guided < random / 2
 
 
+def test_the_model_based_loop_learns_the_dynamics_and_the_reward(run):
+    report = run("examples/model_based_loop.py")
+    for quantity in "dynamics error", "reward error", "distance":
+        first, *_, last = numbers(rf"{quantity} (\S+?),?(?: |$)", report)
+        assert last < first / 3, quantity
+
+
+def test_the_causal_forest_recovers_the_effect_despite_confounding(run):
+    report = run("examples/causal_forest.py")
+    truth, naive, estimate = numbers(r"average effect (\S+)", report)
+    assert abs(estimate - truth) < 0.1 < 0.4 < abs(naive - truth)
+    constant, plain, honest = numbers(r"error (\S+)", report)
+    assert honest < plain and honest < constant / 2
+
+
+def test_the_coverage_benchmark_runs(run):
+    report = run("benchmarks/mean_coverage.py", "--repeats", 3, "--only", "bagged linear")
+    assert 70 < numbers(r"(\d+)%", report)[-2] <= 100
+
+
 def test_the_survival_example_ranks_better_than_chance(run):
     assert min(numbers(r"concordance (\S+)", run("examples/survival.py"))) > 0.7
 

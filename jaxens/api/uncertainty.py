@@ -32,7 +32,7 @@ class Uncertainty(NamedTuple):
     Attributes:
         mean: The mean of the members' predictions.
         aleatoric: The noise in the target, which more data would not remove.
-        epistemic: The members' disagreement, which comes from having limited data.
+        epistemic: The members' disagreement: how much one member varies, and not how much their mean does.
     """
 
     mean: Any
@@ -51,6 +51,10 @@ def uncertainty(model: Model, X: ArrayLike, *, offset: ArrayLike | None = None) 
         otherwise:  aleatoric = mean(predicted variance)   epistemic = variance(predicted mean)
 
     `aleatoric` is NaN under a loss that predicts no variance, such as squared error: fit under `normal()` to get one.
+
+    `epistemic` is the variance of one member. It estimates the error of the mean only if each member is itself a good
+    model, as a bagged `linear` or booster is. A forest's trees each fit the noise, so theirs is mostly that noise: it
+    is several times too large, and does not fall with more rows. No ensemble's includes a bias that its members share.
 
     Args:
         model: An ensemble whose members differ by chance, such as `bagging`, a forest or `deep_ensemble`.
