@@ -1,9 +1,10 @@
-"""What a model keeps of its training rows, to give results in the precision that they came in."""
+"""What a model keeps of its training rows: digits for exact results, and quantiles for `soften`."""
 
 from typing import Any
 
 import numpy as np
 
+from jaxens.core.data import Data
 from jaxens.core.interfaces import CrossValidated, LeafQuantiles
 from jaxens.core.learner import Learner, layers
 from jaxens.core.loss import Loss
@@ -12,6 +13,8 @@ from jaxens.data.rows import RawRows, Rows, read_rows
 from jaxens.data.schema import Schema
 from jaxens.data.shift import split_digits
 from jaxens.data.targets import predicts_order_statistics, row_origins
+from jaxens.learners.tree import BaseTree
+from jaxens.trees.spreads import column_quantiles
 
 
 def remember_digits(
@@ -32,6 +35,13 @@ def remember_digits(
             row_sets.append(read_rows(schema.table, RawRows(*validation), "validation "))
         return schema.replace(held_out_origins=_held_out_origins(schema, loss, row_sets))
     return schema
+
+
+def remember_quantiles(schema: Schema, learner: Learner, data: Data) -> Schema:
+    """The schema with the quantiles of the features, if the learner has trees."""
+    if data.X.ndim != 2 or not _has_layer(learner, BaseTree):
+        return schema
+    return schema.replace(feature_quantiles=column_quantiles(data.X, data.weights))
 
 
 def _has_layer(learner: Learner, interface: type) -> bool:

@@ -27,6 +27,8 @@ class Schema(Struct):
         exact_targets: For a model that predicts quantiles, a table from `data.exact_targets`.
         held_out_origins: For a fit in folds with a large offset, the `split_digits` of the training rows' origins and
             then, if there were any, of the validation rows'. An entry is None if those rows had only `target_shift`.
+        feature_quantiles: For a model with trees, `(quantiles, columns)` of the features, from which `soften` takes
+            their spreads. None if the model was imported, or saved without them.
     """
 
     feature_shift: Shift
@@ -36,6 +38,7 @@ class Schema(Struct):
     x64: bool = static(default=False)
     exact_targets: Any = None
     held_out_origins: tuple[Any, ...] | None = None
+    feature_quantiles: Any = None
 
     def __post_init__(self) -> None:
         if getattr(self.feature_shift.high, "dtype", None) == np.float64:
@@ -60,6 +63,8 @@ class Schema(Struct):
             raise ValueError("the model's columns differ in number from their origins")
         if self.exact_targets is not None and np.shape(self.exact_targets)[-2:-1] != (4,):
             raise ValueError("the model's table of targets must have 4 rows")
+        if self.feature_quantiles is not None and np.shape(self.feature_quantiles)[-1:] != row_shape[-1:]:
+            raise ValueError("the model's columns differ in number from their quantiles")
 
     @property
     def anonymous(self) -> "Schema":
