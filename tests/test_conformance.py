@@ -15,6 +15,7 @@ import pytest
 
 import jaxens as je
 from jaxens.core.learner import Learner, layers
+from jaxens.transforms.softened import Softened
 from tests.helpers import KEY, PROJECTION, classification, regression, ridge
 
 
@@ -93,6 +94,14 @@ CASES = {
         losses.logistic(),
     ),
     "oblique": (lambda rate: je.oblique_tree(max_depth=2, max_features=3, l2=rate), losses.squared_error()),
+    "softened": (
+        lambda rate: Softened(je.gradient_boosting(n_rounds=2, max_depth=2, subsample=0.8), jnp.asarray(rate, float)),
+        losses.logistic(),
+    ),
+    "soft-trees": (
+        lambda rate: je.soft_trees(n_trees=3, depth=2, l2=rate, n_epochs=3, batch_size=25, patience=2),
+        losses.softmax(3),
+    ),
     "averaging": (lambda rate: je.averaging([ridge, FIRST_COLUMN], weights=[rate, 1]), losses.squared_error()),
     "stacking": (
         lambda rate: je.stacking([je.subsample(ridge, fraction=rate), FIRST_COLUMN], folds=3),

@@ -1,5 +1,6 @@
 """A multilayer perceptron that standardises its own inputs and targets."""
 
+import abc
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from jaxens.core.loss import Loss
 from jaxens.core.numerics.arrays import divide, matmul
 from jaxens.core.numerics.scaling import Missingness, Scaler
 from jaxens.core.numerics.sums import total
-from jaxens.core.pytree import brief, format_call, static
+from jaxens.core.pytree import PyTree, brief, format_call, static
 from jaxens.core.settings import Number
 from jaxens.core.solvers.newton import Objective
 from jaxens.learners.network import BaseNetwork, FittedNetwork, check_parameter_count, checked_training_settings
@@ -54,66 +55,98 @@ class Scaling(NamedTuple):
     decay: Array
 
 
-class Mlp(BaseNetwork, KeepsScaling):
-    hidden: tuple[int, ...] = static(default=(64, 64))
-    activation: Callable[[Array], Array] = static(default=relu)
+class ScaledNetwork(BaseNetwork, KeepsScaling):
+    """A network that standardises its own inputs and targets, starts from the best constant, and has weight decay."""
+
     l2: Array | float = 1.0
 
     _imputes = True
 
-    def warm_start_from(self, earlier: Any, params: FittedNetwork) -> tuple[Learner, Learner]:
-        if (self.hidden, self.activation) != (earlier.hidden, earlier.activation):
-            raise ValueError(f"keep the hidden layers and activation of init, which is a model of {brief(earlier)}")
-        return super().warm_start_from(earlier, params)
+    @abc.abstractmethod
+    def _initial_parameters(self, key: Array, scaler: Scaler, n_scores: int) -> PyTree:
+        """Parameters whose outputs are 0."""
+
+    @abc.abstractmethod
+    def _outputs(self, parameters: Any, features: Array) -> Array:
+        """(rows, scores), from the scaler's features."""
+
+    @abc.abstractmethod
+    def _penalized_weights(self, parameters: Any) -> list[Array]: ...
 
     def _scaler(self, params: FittedNetwork) -> Scaler:
         scaling: Scaling = params.fixed
         return scaling.scaler
 
-    def build(self, key: Array, prepared: Missingness, data: Data, loss: Loss) -> tuple[Layers, Scaling]:
+    def build(self, key: Array, prepared: Missingness, data: Data, loss: Loss) -> tuple[PyTree, Scaling]:
         decay = divide(jnp.asarray(self.l2), total(data.weights))
         if self.earlier is not None:
             return self.earlier.parameters, self.earlier.fixed._replace(decay=decay)
         scaler = Scaler.fit(data.X, data.weights, data.kinds, prepared)
         start = data.best_constant(loss)
         objective = Objective.of(loss, data, start)
-        layers = self._initial_layers(key, scaler, loss.n_scores)
-        return layers, Scaling(scaler, start.ravel(), objective.units, objective.loss_scale, decay)
+        parameters = self._initial_parameters(key, scaler, loss.n_scores)
+        return parameters, Scaling(scaler, start.ravel(), objective.units, objective.loss_scale, decay)
 
-    def _initial_layers(self, key: Array, scaler: Scaler, n_scores: int) -> Layers:
-        """LeCun's normal initialisation, with a last layer of 0 so that training starts from the best constant."""
-        n_columns = scaler.scale.size
-        n_inputs = n_columns + scaler.n_levels
-        kernels = []
-        for layer, (fan_in, fan_out) in enumerate(pairwise((n_inputs, *self.hidden, n_scores))):
-            noise = jax.random.normal(jax.random.fold_in(key, layer), (fan_in, fan_out), jnp.float32)
-            kernels.append(noise.astype(float) * fan_in**-0.5)
-        if scaler.one_hot is not None and scaler.one_hot.is_unseen is not None:
-            # Under a trace every code has an input. Those of the levels start as they do in an eager fit.
-            kernels[0] = kernels[0][jnp.append(jnp.arange(n_columns), n_columns + scaler.one_hot.counted_positions())]
-        # A categorical column sets only one of its inputs.
-        kernels[0] *= (n_inputs / n_columns) ** 0.5
-        # Starting the missing-value indicators' weights at 0 makes the fit the same whether or not they exist.
-        n_missing_indicators = len(scaler.units()) - n_inputs
-        kernels[0] = jnp.pad(kernels[0], [(0, n_missing_indicators), (0, 0)])
-        kernels[-1] = jnp.zeros_like(kernels[-1])
-        return [(kernel, jnp.zeros(kernel.shape[1])) for kernel in kernels]
+    def scores(self, parameters: PyTree, fixed: Scaling, X: Array, loss: Loss) -> Array:
+        outputs = self._outputs(parameters, fixed.scaler.features(X))
+        return (fixed.start[None] + fixed.units[None] * outputs).reshape(len(X), *loss.score_shape)
 
-    def scores(self, parameters: Layers, fixed: Scaling, X: Array, loss: Loss) -> Array:
-        values = fixed.scaler.features(X)
-        for layer, (kernel, bias) in enumerate(parameters):
-            if layer > 0:
-                values = self.activation(values)
-            values = matmul(values, kernel) + bias[None]
-        return (fixed.start[None] + fixed.units[None] * values).reshape(len(X), *loss.score_shape)
-
-    def penalized(self, mean_loss: Array, parameters: Layers, fixed: Scaling) -> Array:
-        squared_norm = sum(jnp.sum(kernel**2) for kernel, _ in parameters)
+    def penalized(self, mean_loss: Array, parameters: PyTree, fixed: Scaling) -> Array:
+        squared_norm = sum(jnp.sum(weights**2) for weights in self._penalized_weights(parameters))
         return mean_loss / fixed.loss_unit + fixed.decay / 2 * squared_norm
 
     def check_weights(self, weights: Array, loss: Loss) -> None:
         if np.asarray(self.l2) > 0:
             warn_if_weights_are_small(weights, self)
+
+
+def _lecun_normal(key: Array, fan_in: int, fan_out: int) -> Array:
+    kernel: Array = jax.random.normal(key, (fan_in, fan_out), jnp.float32).astype(float) * fan_in**-0.5
+    return kernel
+
+
+def first_kernel(key: Array, scaler: Scaler, width: int) -> Array:
+    """(features, width): LeCun's normal initialisation of a layer that reads the scaler's features."""
+    n_columns = scaler.scale.size
+    n_inputs = n_columns + scaler.n_levels
+    kernel = _lecun_normal(key, n_inputs, width)
+    if scaler.one_hot is not None and scaler.one_hot.is_unseen is not None:
+        # Under a trace every code has an input. Those of the levels start as they do in an eager fit.
+        kernel = kernel[jnp.append(jnp.arange(n_columns), n_columns + scaler.one_hot.counted_positions())]
+    # A categorical column sets only one of its inputs.
+    kernel *= (n_inputs / n_columns) ** 0.5
+    # Starting the missing-value indicators' weights at 0 makes the fit the same whether or not they exist.
+    n_missing_indicators = len(scaler.units()) - n_inputs
+    return jnp.pad(kernel, [(0, n_missing_indicators), (0, 0)])
+
+
+class Mlp(ScaledNetwork):
+    hidden: tuple[int, ...] = static(default=(64, 64))
+    activation: Callable[[Array], Array] = static(default=relu)
+
+    def warm_start_from(self, earlier: Any, params: FittedNetwork) -> tuple[Learner, Learner]:
+        if (self.hidden, self.activation) != (earlier.hidden, earlier.activation):
+            raise ValueError(f"keep the hidden layers and activation of init, which is a model of {brief(earlier)}")
+        return super().warm_start_from(earlier, params)
+
+    def _initial_parameters(self, key: Array, scaler: Scaler, n_scores: int) -> Layers:
+        widths = (*self.hidden, n_scores)
+        kernels = [first_kernel(jax.random.fold_in(key, 0), scaler, widths[0])]
+        for layer, (fan_in, fan_out) in enumerate(pairwise(widths), 1):
+            kernels.append(_lecun_normal(jax.random.fold_in(key, layer), fan_in, fan_out))
+        kernels[-1] = jnp.zeros_like(kernels[-1])
+        return [(kernel, jnp.zeros(kernel.shape[1])) for kernel in kernels]
+
+    def _outputs(self, parameters: Layers, features: Array) -> Array:
+        values = features
+        for layer, (kernel, bias) in enumerate(parameters):
+            if layer > 0:
+                values = self.activation(values)
+            values = matmul(values, kernel) + bias[None]
+        return values
+
+    def _penalized_weights(self, parameters: Layers) -> list[Array]:
+        return [kernel for kernel, _ in parameters]
 
     def __repr__(self) -> str:
         return format_call(mlp, hidden=self.hidden, activation=self.activation, l2=self.l2, **self.settings)

@@ -42,6 +42,7 @@ from jaxens.ensembles.stacking.folded import FoldFits
 from jaxens.ensembles.stacking.selection import FittedSelection, Selection
 from jaxens.ensembles.stacking.simplex import Simplex
 from jaxens.ensembles.stacking.stack import FittedStack, Stacking
+from jaxens.learners import soft_trees
 from jaxens.learners.constant import Constant
 from jaxens.learners.embedding import Embedding, Episodes
 from jaxens.learners.frozen import Frozen
@@ -63,14 +64,17 @@ from jaxens.losses._log_link import Gamma, Poisson, Tweedie
 from jaxens.losses._negative_binomial import NegativeBinomial
 from jaxens.losses._regression import AbsoluteError, EpsilonInsensitive, Huber, Quantile, SquaredError
 from jaxens.sampling._folds import FoldIds, ForwardFolds, GroupKfold, Holdout, Kfold, StratifiedKfold
+from jaxens.transforms.honest import Honest
 from jaxens.transforms.leaf_targets import FittedLeafTargets, LeafTargets
 from jaxens.transforms.resample import Bootstrap, Subsample
+from jaxens.transforms.softened import Softened
 from jaxens.transforms.standardize import FittedStandardize, Standardize
 from jaxens.transforms.subspace import FittedSubspace, Subspace
 from jaxens.transforms.target_encode import Encoding, FittedTargetEncode, TargetEncode
 from jaxens.transforms.transform import FittedTransform
 from jaxens.trees.binning import Bins
 from jaxens.trees.nodes import FittedTree, Nodes, ObliqueNodes
+from jaxens.trees.soft import FittedSoftTree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -159,6 +163,8 @@ CLASSES = {
     "FittedLeafTargets": Stored(FittedLeafTargets, renamed={"reached": "cumulative_shares"}),
     "Nodes": Stored(Nodes),
     "ObliqueNodes": Stored(ObliqueNodes),
+    "Softened": Stored(Softened),
+    "FittedSoftTree": Stored(FittedSoftTree),
     # Other learners.
     "Linear": Stored(Linear),
     "FittedLinear": Stored(FittedLinear),
@@ -169,6 +175,7 @@ CLASSES = {
     "Scaler": Stored(Scaler, renamed={"gap_share": "missing_share", "indicates": "has_indicators"}),
     "OneHot": Stored(OneHot),
     "Mlp": Stored(Mlp),
+    "SoftTrees": Stored(soft_trees.SoftTrees),
     "Frame": Stored(Scaling),
     "Network": Stored(Network),
     "FittedNetwork": Stored(FittedNetwork),
@@ -186,6 +193,7 @@ CLASSES = {
     "FittedTransform": Stored(FittedTransform),
     "Bootstrap": Stored(Bootstrap, transient=_WARM_START),
     "Subsample": Stored(Subsample, transient=_WARM_START),
+    "Honest": Stored(Honest, transient=_WARM_START),
     "Subspace": Stored(Subspace, renamed={"columns": "_earlier_setup"}),
     "FittedSubspace": Stored(FittedSubspace),
     "Standardize": Stored(Standardize, renamed={"scaler": "_earlier_setup"}),
@@ -230,7 +238,9 @@ CLASSES = {
     "ForwardFolds": Stored(ForwardFolds),
     "FoldIds": Stored(FoldIds),
     # What a user's learner is given, and so may keep among its parameters.
-    "Data": Stored(Data, transient=("_is_stale", "_held_out", "_earlier_rows", "_counts", "_is_cross_validated")),
+    "Data": Stored(
+        Data, transient=("_is_stale", "_held_out", "_earlier_rows", "_counts", "_is_cross_validated", "_is_refit")
+    ),
     "Kinds": Stored(Kinds),
     "Gaps": Stored(Missingness),
     "Bins": Stored(Bins),
@@ -249,6 +259,8 @@ _OPTIMIZERS = "adabelief adagrad adam adamw lion nadam radam rmsprop sgd yogi"
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "relu": relu,
     "adam": adam,
+    "soft_trees.init": soft_trees.init,
+    "soft_trees.apply": soft_trees.apply,
     **{f"jax.nn.{name}": getattr(jax.nn, name) for name in _ACTIVATIONS.split()},
     **{f"jax.numpy.{name}": getattr(jnp, name) for name in ("exp", "expm1", "log", "log1p", "sin")},
     **{f"optax.{name}": getattr(optax, name) for name in _OPTIMIZERS.split()},

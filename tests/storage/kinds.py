@@ -14,6 +14,7 @@ import pandas as pd
 
 import jaxens as je
 from jaxens.storage.archive import FORMAT_VERSION
+from jaxens.transforms.softened import Softened
 from tests.helpers import KEY
 
 losses, sampling = je.losses, je.sampling
@@ -113,6 +114,12 @@ KINDS = {
         je.deep_ensemble(n_members=2, hidden=(3,), activation=jax.nn.gelu, n_epochs=2),
         REAL,
         losses.normal(),
+    ),
+    "soft_trees": (je.soft_trees(n_trees=2, depth=2, n_epochs=2), THREE, losses.softmax()),
+    "softened": (
+        Softened(je.averaging([je.gradient_boosting(**SHORT, max_depth=2), je.oblique_stump()]), np.array(0.3)),
+        REAL,
+        None,
     ),
     "network": (je.standardize(je.network(init, apply, optimizer=optax.sgd(0.1), n_epochs=2)), REAL, losses.huber()),
     "neighbors": (je.standardize(je.neighbors()), REAL, losses.absolute_error()),
