@@ -103,7 +103,9 @@ COMPOSITIONS = {
     "weighted median": (je.adaboost(SHALLOW, **FEW), REAL, None),
     "adaboost of classes": (je.adaboost(SHALLOW, **FEW), THREE, losses.softmax()),
     "pooled moments": (je.bagging(je.tree(min_leaf_weight=9), n_members=3), 1e9 + REAL, losses.normal()),
+    "pooled counts": (je.bagging(je.boosting(je.stump(), **FEW), n_members=2), COUNTS, losses.negative_binomial()),
     "pooled scores": (je.bagging(SHALLOW, n_members=3, combine="scores"), POSITIVE, losses.gamma()),
+    "medians": (je.bagging(SHALLOW, n_members=2), COUNTS + 0.99, losses.absolute_error()),
     "several targets": (je.random_forest(n_members=2), np.c_[REAL, COUNTS], None),
     "encoded classes": (je.target_encode(SHALLOW, min_levels=2), THREE, losses.softmax()),
     "learner as meta": (
@@ -165,6 +167,13 @@ def test_missing_values_and_each_infinity_have_their_own_leaves(path):
     y = np.tile(np.arange(7.0), 3)
     run, _ = exported(fit(je.tree(), X, y), path)
     np.testing.assert_allclose(run(X), y, atol=1e-5)
+
+
+@pytest.mark.parametrize("threshold", [0, -1e-45])
+def test_subnormal_numbers_are_zero(threshold, path):
+    model = fit(je.stump(), np.float32([[-1], [1]]), np.float32([0, 1]))
+    nodes = model.params.nodes.replace(threshold=jnp.asarray(np.float32([threshold, np.inf, np.inf])))
+    assert_matches(model.replace(params=model.params.replace(nodes=nodes)), np.float32([[-1e-40], [0], [1e-40]]), path)
 
 
 def test_shifted_features_and_targets_keep_their_digits(path):

@@ -47,6 +47,8 @@ def _translate(graph: Graph, equation: Any, X: Value, *tables: Any) -> Any:
     (_, n_columns), (_, n_outputs, n_values) = X.shape, result.shape
     tree, node = _reachable_nodes(left, is_used)
     left, threshold = left[tree, node], threshold[tree, node].astype(X.dtype)
+    # XLA reads subnormal numbers as 0.
+    threshold[abs(threshold) < np.finfo(X.dtype).tiny] = 0
     fields = feature[tree, node].astype(np.int64), threshold, missing_right[tree, node], left, levels[tree, node]
     splits, ids = _splits(tree, node, *fields, first_code_column=n_columns // 2)
 
