@@ -105,7 +105,6 @@ COMPOSITIONS = {
     "pooled moments": (je.bagging(je.tree(min_leaf_weight=9), n_members=3), 1e9 + REAL, losses.normal()),
     "pooled counts": (je.bagging(je.boosting(je.stump(), **FEW), n_members=2), COUNTS, losses.negative_binomial()),
     "pooled scores": (je.bagging(SHALLOW, n_members=3, combine="scores"), POSITIVE, losses.gamma()),
-    "medians": (je.bagging(SHALLOW, n_members=2), COUNTS + 0.99, losses.absolute_error()),
     "several targets": (je.random_forest(n_members=2), np.c_[REAL, COUNTS], None),
     "encoded classes": (je.target_encode(SHALLOW, min_levels=2), THREE, losses.softmax()),
     "learner as meta": (
@@ -181,6 +180,13 @@ def test_shifted_features_and_targets_keep_their_digits(path):
     run, metadata = exported(fit(je.stump(), X, y), path)
     assert metadata["dtype"] == "float64"
     np.testing.assert_array_equal(run(X), y)
+
+
+@slow
+def test_a_median_that_is_a_target_is_rounded_to_float32(path):
+    model = fit(SHALLOW, FRAME, COUNTS + 0.99, loss=losses.absolute_error())
+    run, _ = exported(model, path)
+    np.testing.assert_allclose(run(je.encode(model, FRAME)), model(FRAME).astype(np.float32), 1e-5, strict=True)
 
 
 def test_levels_that_float32_would_merge(path):
