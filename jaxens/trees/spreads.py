@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxens.core.blocks import tuned_for_cpu
 from jaxens.core.mesh import current_layout, fetch_rows
 from jaxens.core.numerics.arrays import count_below, from_ordinal, take, to_ordinal
 from jaxens.core.programs import bounded_jit
@@ -33,8 +34,8 @@ def sample_positions(weights: Any) -> Any:
 
 def column_quantiles(X: Array, weights: Array) -> Any:
     """(N_QUANTILES, columns): evenly spaced quantiles of a sample's finite values, or NaN where it has none."""
-    if current_layout.value is None and not is_traced((X, weights)):
-        # On the host there is nothing to compile.
+    if tuned_for_cpu() and current_layout.value is None and not is_traced((X, weights)):
+        # NumPy reads the same memory, and has nothing to compile.
         sample = np.asarray(X)[sample_positions(np.asarray(weights))]
         return _quantiles_of_sorted(np, np.sort(np.where(np.isfinite(sample), sample, np.inf), 0))
     quantiles = _quantiles_on_device(X, weights)

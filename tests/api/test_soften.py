@@ -13,6 +13,7 @@ import jaxens as je
 from jaxens.api.soften import trainable
 from jaxens.trees.soft import soft_trees_in
 from tests.helpers import KEY, classification, fit, regression
+from tests.storage.kinds import FRAME, SAVED
 
 losses = je.losses
 slow = pytest.mark.slow
@@ -235,6 +236,14 @@ def test_without_a_record_the_spread_is_that_of_the_thresholds():
         distances = np.sort(np.abs(thresholds - thresholds[(len(thresholds) - 1) // 2]))
         distances = distances[distances > 0]
         assert_close(spreads[columns == column], distances[(len(distances) - 1) // 2])
+
+
+@slow
+@pytest.mark.parametrize("name", ["forest", "oblique_forest", "quantile_forest"])
+def test_a_file_of_the_first_format_softens(name):
+    model = je.load(SAVED / "format_1" / f"{name}.npz")
+    assert_close(je.soften(model, temperature=0)(FRAME), model(FRAME))
+    assert np.abs(je.soften(model)(FRAME) - model(FRAME)).max() > 0.01
 
 
 def test_a_lone_threshold_gives_no_estimate_and_says_so():
