@@ -13,6 +13,7 @@ import numpy as np
 from jaxens.core import checks
 from jaxens.core.checks import Validity
 from jaxens.core.kinds import MAX_LEVELS, Kinds
+from jaxens.core.numerics.arrays import count_below
 from jaxens.core.pytree import Struct, is_addressable, static
 from jaxens.data.aliases import aliases_of
 from jaxens.data.columns import Content
@@ -204,7 +205,8 @@ def _search(levels: np.ndarray, codes: np.ndarray, values: Any) -> Any:
         return xp.full(values.shape, np.nan)
     order = np.argsort(levels)
     ascending = xp.asarray(levels[order])
-    index = xp.minimum(xp.searchsorted(ascending, values), len(levels) - 1)
+    n_below = np.searchsorted(ascending, values) if xp is np else count_below(ascending, values)
+    index = xp.minimum(n_below, len(levels) - 1)
     return xp.where(ascending[index] == values, xp.asarray(codes[order])[index], np.nan)
 
 

@@ -1,9 +1,7 @@
 """A model as an ONNX file. docs/onnx.md describes the graph."""
 
 import os
-import secrets
 from functools import partial
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -16,7 +14,7 @@ from jaxens.interop.onnx_graph import schema
 from jaxens.interop.onnx_graph.graph import INPUT, OUTPUT, Body, Graph, Port, Tensor, Unsupported, needed_nodes
 from jaxens.interop.onnx_graph.stand_ins import with_stand_ins
 from jaxens.interop.onnx_graph.translate import translate
-from jaxens.storage.archive import _check_writable
+from jaxens.storage.archive import replacing
 
 
 def to_onnx(model: Model, path: str | os.PathLike[str]) -> None:
@@ -47,16 +45,14 @@ def to_onnx(model: Model, path: str | os.PathLike[str]) -> None:
     with needing("onnx", "to_onnx"):
         from jaxens.interop.onnx_graph.protobuf import serialize
     _check_model(model)
-    target = Path(os.path.realpath(path))
-    _check_writable(path, target)
     graph = Graph()
-    try:
-        with standard_modes():
+    with replacing(path) as file, standard_modes():
+        try:
             body = _add_predict(graph, model)
-    except Unsupported as error:
-        learner = error.learner or f"{brief(model.learner)} under {brief(model.loss)}"
-        raise TypeError(f"to_onnx cannot export {learner}: it uses {error.what}") from None
-    _replace(target, serialize(body, graph.constants, {"jaxens": schema.metadata(model)}))
+        except Unsupported as error:
+            learner = error.learner or f"{brief(model.learner)} under {brief(model.loss)}"
+            raise TypeError(f"to_onnx cannot export {learner}: it uses {error.what}") from None
+        file.write(serialize(body, graph.constants, {"jaxens": schema.metadata(model)}))
 
 
 def _check_model(model: Model) -> None:
@@ -84,18 +80,3 @@ def _add_predict(graph: Graph, model: Model) -> Body:
     graph.add_with_outputs([OUTPUT], "Identity", graph.reshape(graph.matrix(predictions), *shape))
     outputs = [Port(OUTPUT, predictions.dtype, ("n", *shape))]
     return Body([Port(INPUT, dtype, ("n", *row_shape))], needed_nodes(graph.nodes, outputs), outputs)
-
-
-def _replace(target: Path, contents: bytes) -> None:
-    """In one step, so that a failure leaves the old file whole."""
-    unfinished = target.with_name(f".{secrets.token_hex(8)}.unfinished")
-    try:
-        with unfinished.open("xb") as file:
-            file.write(contents)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.is_file():
-            unfinished.chmod(target.stat().st_mode)
-        unfinished.replace(target)
-    finally:
-        unfinished.unlink(missing_ok=True)

@@ -18,7 +18,7 @@ from jaxens.core.refitting import check_capacity, with_last_repeated
 from jaxens.core.solvers import newton
 from jaxens.ensembles.stacking.combiners import MetaLearner
 from jaxens.ensembles.stacking.folded import Folded, FoldsLike, fold_settings
-from jaxens.ensembles.stacking.isotonic import isotonic_regression
+from jaxens.ensembles.stacking.isotonic import interpolate, isotonic_regression
 from jaxens.ensembles.stacking.stack import Stacking
 
 # The least slope for a monotone member. It is above 0 so that the rows keep their order.
@@ -180,12 +180,8 @@ class Isotonic(MetaLearner):
         _require_finite(params.values)
 
     def predict(self, params: FittedIsotonic, X: Array) -> Array:
-        # Divide by the knots' range, since `interp` treats knots that are very close as equal.
-        lowest, highest = params.knots[:, 0], params.knots[:, -1]
-        ranges = jnp.where(highest > lowest, highest - lowest, 1)
-        predictions = X.reshape(len(X), -1) / ranges[None]
-        knots = params.knots / ranges[:, None]
-        calibrated = jax.vmap(jnp.interp, in_axes=(1, 0, 0), out_axes=1)(predictions, knots, params.values)
+        predictions = X.reshape(len(X), -1)
+        calibrated = jax.vmap(interpolate, in_axes=(1, 0, 0), out_axes=1)(predictions, params.knots, params.values)
         if params.loss.traits.couples_by_logsumexp:
             # Each class was calibrated on its own, so the probabilities must be normalised. They may all be 0.
             calibrated = calibrated + 1e-12

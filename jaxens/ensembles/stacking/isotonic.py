@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxens.core.numerics.arrays import divide, running_count, take, take_rows
+from jaxens.core.numerics.arrays import count_below, divide, running_count, take, take_rows
 from jaxens.core.numerics.sums import segment_totals
 
 
@@ -63,3 +63,11 @@ def _summarize_blocks(is_start: Array, y: Array, weights: Array) -> _Blocks:
     terms = jnp.stack([weights, weights * y, weights * jnp.abs(y)], axis=1)
     sum_weights, sum_y, sum_abs_y = take(segment_totals(terms, ids, len(y)), ids).T
     return _Blocks(ids, means=divide(sum_y, sum_weights), rounding_errors=8 * jnp.finfo(y.dtype).eps * sum_abs_y)
+
+
+def interpolate(x: Array, knots: Array, values: Array) -> Array:
+    """`jnp.interp`, which in newer releases of JAX holds an operation that `to_onnx` cannot see into."""
+    n_below = count_below(knots, x)
+    low, high = jnp.maximum(n_below - 1, 0), jnp.minimum(n_below, len(knots) - 1)
+    share = divide(jnp.clip(x, knots[0], knots[-1]) - take(knots, low), take(knots, high) - take(knots, low))
+    return jnp.where(jnp.isnan(x), x, take(values, low) + share * (take(values, high) - take(values, low)))

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxens.api.model import Model
-from jaxens.core.numerics.arrays import take
+from jaxens.core.numerics.arrays import count_below, take
 from jaxens.core.pytree import snake_case_name
 from jaxens.data.schema import Schema
 from jaxens.data.spelling import text_of
@@ -49,7 +49,7 @@ def features(schema: Schema, X: Array) -> Array:
 def _codes(levels: np.ndarray, values: Array) -> Array:
     """The position of each value among the `levels`, or NaN."""
     ascending, codes = np.append(np.sort(levels), np.nan), np.append(levels.argsort(), np.nan)
-    index = jnp.minimum(jnp.searchsorted(ascending, values), len(levels))
+    index = count_below(jnp.asarray(ascending), values)
     return jnp.where(take(ascending, index) == values, take(codes, index), jnp.nan)
 
 

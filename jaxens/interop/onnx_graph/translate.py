@@ -28,9 +28,8 @@ LEARNER_PREFIX = "learner "
 
 def translate(graph: Graph, function: Callable[..., Any], *values: Value) -> Value:
     """Add `function(*values)` to the graph, for every row. It must give one array."""
-    traced = jax.jit(function).trace(*(jax.ShapeDtypeStruct(value.shape, value.dtype) for value in values))
-    # In `traced.jaxpr`, newer releases of JAX leave functions such as `searchsorted` unexpanded.
-    (result,) = _run(graph, traced.lojax.jaxpr, values)
+    jaxpr = jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(value.shape, value.dtype) for value in values))
+    (result,) = _run(graph, jaxpr, values)
     return result
 
 
