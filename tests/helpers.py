@@ -26,6 +26,12 @@ def fit(learner, X, y, **options):
     return je.fit(KEY, learner, X, y, **options)
 
 
+def signature(model):
+    """What a scan's carry must keep."""
+    leaves, structure = jax.tree.flatten(model)
+    return structure, [(np.shape(leaf), jnp.result_type(leaf)) for leaf in leaves]
+
+
 def _fit_ridge(key, X, y, weights, loss):
     design = jnp.column_stack([X, jnp.ones(len(X))])
     gram = jnp.matmul(design.T * weights[None], design, precision="highest")

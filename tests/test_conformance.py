@@ -15,6 +15,7 @@ import pytest
 
 import jaxens as je
 from jaxens.core.learner import Learner, layers
+from jaxens.core.refitting import Refitting
 from jaxens.transforms.softened import Softened
 from tests.helpers import KEY, PROJECTION, classification, regression, ridge
 
@@ -43,6 +44,7 @@ CASES = {
     "subsample": (lambda rate: je.subsample(ridge, fraction=rate), losses.squared_error()),
     "subspace": (lambda rate: je.subspace(je.stump(l2=rate), max_features=2), losses.squared_error()),
     "forest": (lambda rate: je.random_forest(n_members=3, min_leaf_weight=5 * rate), losses.logistic()),
+    "honest": (lambda rate: je.bagging(je.honest(je.tree(), fraction=rate), n_members=2), losses.logistic()),
     "extra-trees": (lambda rate: je.extra_trees(n_members=3, max_depth=2, combine="vote"), losses.softmax(3)),
     "boosting": (
         lambda rate: je.gradient_boosting(n_rounds=4, learning_rate=rate, max_depth=2, patience=2),
@@ -181,7 +183,7 @@ def test_every_kind_of_learner_has_a_case():
         return own.union(*map(concrete, cls.__subclasses__()))
 
     cases = {type(layer) for make, _ in CASES.values() for layer in layers(make(0.5))}
-    assert concrete(Learner) == {je.Transform if cls is Rescale else cls for cls in cases}
+    assert concrete(Learner) - concrete(Refitting) == {je.Transform if cls is Rescale else cls for cls in cases}
 
 
 @every_case

@@ -1,12 +1,11 @@
 """What `refit` must do for every case of the conformance suite, and for every saved model."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxens as je
-from tests.helpers import KEY, regression
+from tests.helpers import KEY, regression, signature
 from tests.storage.kinds import FRAME, KINDS, NEEDED, SAVED, cauchy, fit_line, init, laplace, spread_of_errors
 from tests.test_conformance import CASES, assert_close, data_for, every_case, with_codes
 
@@ -14,11 +13,6 @@ from tests.test_conformance import CASES, assert_close, data_for, every_case, wi
 TRAIN_ON = {"mlp", "network", "neighbors", "mixture", "soft-trees"}
 # Its refit also uses the rows that early stopping held out.
 CHANGED = TRAIN_ON | {"boosting"}
-
-
-def signature(model):
-    leaves, structure = jax.tree.flatten(model)
-    return structure, [(np.shape(leaf), jnp.result_type(leaf)) for leaf in leaves]
 
 
 @every_case

@@ -1,7 +1,5 @@
 """`refit`: a model's parameters, fitted again in the shapes that they have."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -18,7 +16,7 @@ from jaxens.core.checks import ArrayLike
 from jaxens.core.interfaces import LeafQuantiles
 from jaxens.core.keys import as_threefry
 from jaxens.core.learner import layers
-from jaxens.core.pytree import PyTree, brief, is_addressable, is_staged, is_traced
+from jaxens.core.pytree import PyTree, brief, is_staged, is_traced
 from jaxens.data.assemble import training_data
 from jaxens.data.infer import warn_if_schema_merges
 from jaxens.data.remember import remember_digits
@@ -107,6 +105,5 @@ def _with_new_targets(model: Model, rows: Rows) -> Schema:
         return schema
     blank = schema.replace(exact_targets=None)
     table = remember_digits(blank, model.learner, model.loss, rows, None, is_warm_start=False).exact_targets
-    xp: Any = np if is_addressable(table) else jnp
-    n_spare = schema.exact_targets.shape[1] - table.shape[1]
-    return schema.replace(exact_targets=xp.pad(table, [(0, 0), (0, n_spare)], "edge"))
+    columns = np.minimum(np.arange(schema.exact_targets.shape[1]), table.shape[1] - 1)
+    return schema.replace(exact_targets=table[:, columns])

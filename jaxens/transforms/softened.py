@@ -17,6 +17,7 @@ from jaxens.core.loss import Loss
 from jaxens.core.numerics.arrays import take
 from jaxens.core.programs import bounded_jit
 from jaxens.core.pytree import PyTree, brief, is_built_in, snake_case_name
+from jaxens.core.refitting import refit_params
 from jaxens.core.walk import Part
 from jaxens.learners.oblique import FittedOblique, ObliqueTree
 from jaxens.learners.tree import Tree
@@ -72,21 +73,36 @@ class Softened(Learner):
         predictions: Array = lax.map(lambda params: self.predict(params, X), stacked_params, batch_size=size)
         return predictions
 
+    def _refit(self, key: Array, params: PyTree, data: Data, loss: Loss) -> PyTree:
+        """The hard trees get new leaves, and keep their thresholds and spreads."""
+        # A quantile forest's targets were dropped when it was softened.
+        hard = _map_trees(lambda tree: tree.learner if isinstance(tree, LeafTargets) else tree, self.learner)
+        refitted = refit_params(hard, key, map_soft_trees(_without_spreads, params), data, loss)
+
+        def with_new_leaves(former: PyTree, new: PyTree) -> PyTree:
+            if not isinstance(former, FittedSoftTree):
+                return new
+            return former.replace(tree=new.tree if isinstance(new, FittedOblique) else new)
+
+        return jax.tree.map(with_new_leaves, params, refitted, is_leaf=lambda node: isinstance(node, FittedSoftTree))
+
     def _unwrap(self, part: Part) -> Part | None:
         return None if _is_tree(self.learner) else part._replace(learner=self._with_soft_members())
 
     def _with_soft_members(self) -> Learner:
         """`learner`, with each of its trees softened on its own."""
+        return _map_trees(lambda tree: Softened(tree, self.temperature), self.learner)
 
-        def softened(learner: Any) -> Any:
-            if _is_tree(learner):
-                return Softened(learner, self.temperature)
-            if is_named(learner, "averaging"):
-                return learner.replace(learners=tuple(map(softened, learner.learners)))
-            return learner.replace(learner=softened(learner.learner))
 
-        inner: Learner = softened(self.learner)
-        return inner
+def _map_trees(change: Callable[[Any], Learner], learner: Any) -> Learner:
+    if _is_tree(learner):
+        return change(learner)
+    changed: Learner
+    if is_named(learner, "averaging"):
+        changed = learner.replace(learners=tuple(_map_trees(change, each) for each in learner.learners))
+    else:
+        changed = learner.replace(learner=_map_trees(change, learner.learner))
+    return changed
 
 
 def _is_tree(learner: Learner) -> bool:

@@ -9,8 +9,7 @@ import pytest
 from jax.test_util import check_grads
 
 import jaxens as je
-from tests.helpers import KEY, assert_monotone, classification, fit, regression
-from tests.test_refit_conformance import signature
+from tests.helpers import KEY, assert_monotone, classification, fit, regression, signature
 
 X, y = regression(300, missing=0.05)
 NEW_X, NEW_Y = regression(250, seed=1, missing=0.05)
@@ -226,3 +225,13 @@ def test_sharded_rows_give_the_same_model():
     expected = je.refit(KEY, model, NEW_X[:248], NEW_Y[:248])
     np.testing.assert_allclose(je.refit(KEY, model, sharded_X, sharded_y)(X), expected(X), atol=1e-5)
     np.testing.assert_array_equal(je.leaf_indices(model, sharded_X), je.leaf_indices(model, NEW_X[:248]))
+
+
+@pytest.mark.parametrize(
+    "learner", [je.boosting(je.oblique_stump(), n_rounds=3), je.quantile_forest(n_members=2, max_depth=2)], ids=str
+)
+def test_refitting_and_softening_commute(learner):
+    model = fit(learner, X, y)
+    refitted = je.refit(KEY, je.soften(model, temperature=0.3), NEW_X, NEW_Y)
+    expected = je.soften(je.refit(KEY, model, NEW_X, NEW_Y), temperature=0.3)
+    np.testing.assert_allclose(refitted(X), expected(X), atol=1e-5)

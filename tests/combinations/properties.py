@@ -12,7 +12,7 @@ import numpy as np
 import jaxens as je
 from jaxens.core.learner import layers
 from tests.combinations.cases import N_ROWS, Stretch, log_cosh
-from tests.helpers import KEY
+from tests.helpers import KEY, signature
 
 MAX_MESSAGE_LENGTH = 300
 PACKAGE = Path(je.__file__).parent
@@ -71,6 +71,7 @@ def questions(case):
         "labels": lambda model: je.predict_labels(model, X, offset=offset),
         "members": lambda model: je.predict_members(model, X),
         "staged": lambda model: je.staged_predict(model, X, offset=offset),
+        "leaves": lambda model: je.leaf_indices(model, X),
         "gate": lambda model: je.predict_gate(model, X),
         "evaluate": lambda model: je.evaluate(model, X, y, weights, offset=offset),
         "uncertainty": lambda model: je.uncertainty(model, X, offset=offset).epistemic,
@@ -135,6 +136,12 @@ def check_saving(model, case, answers):
     np.testing.assert_equal(ask_everything(loaded, case), answers)
 
 
+def check_refit(model, case):
+    refitted = je.refit(KEY, model, **case.other)
+    assert signature(refitted) == signature(model)
+    assert np.isfinite(refitted(case.train["X"], offset=case.train["offset"])).all(), "a refit is not finite"
+
+
 def check_jit(case):
     """A frame cannot be traced, but everything else is."""
     X = case.train["X"]
@@ -172,6 +179,7 @@ def check_case(case):
         answers = ask_everything(model, case)
         check_answers(model, case, answers)
         check_saving(model, case, answers)
+        check_refit(model, case)
         check_jit(case)
         if case.train["weights"] is not None and counts_weights_as_rows(case):
             check_repeated_rows(case)
