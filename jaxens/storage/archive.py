@@ -11,13 +11,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from jaxens.api.driver import check_budget, read_budget
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _FORMAT_NAME = "jaxens"
 # Deflate cannot shrink data by more.
 _MOST_COMPRESSION = 1032
@@ -29,12 +29,19 @@ class Refusal(ValueError):
 
 def write(path: str | os.PathLike[str], description: Any, arrays: dict[str, Any]) -> None:
     header = json.dumps({"format": _FORMAT_NAME, "version": FORMAT_VERSION, "model": description}, allow_nan=False)
+    with replacing(path) as file:
+        np.savez_compressed(file, header=np.frombuffer(header.encode(), np.uint8), **arrays)
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once it is complete, so that a failure leaves the old one whole."""
     target = Path(os.path.realpath(path))
     _check_writable(path, target)
     unfinished = target.with_name(f".{secrets.token_hex(8)}.unfinished")
     try:
         with unfinished.open("xb") as file:
-            np.savez_compressed(file, header=np.frombuffer(header.encode(), np.uint8), **arrays)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         if target.is_file():

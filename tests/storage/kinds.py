@@ -91,6 +91,7 @@ KINDS = {
     "constant": (je.constant(), REAL, losses.quantile([0.2, 0.8])),
     "tree": (je.tree(), 1e9 + REAL, None),
     "forest": (je.random_forest(n_members=3, categorical=["cost in $"]), TWO, losses.logistic()),
+    "honest_forest": (je.bagging(je.honest(je.tree(max_depth=3)), n_members=2), REAL, None),
     "extra_trees": (je.extra_trees(n_members=2, max_depth=2, combine="vote"), THREE, losses.softmax()),
     "quantile_forest": (je.quantile_forest(n_members=2), REAL, None),
     "oblique_forest": (je.oblique_forest(n_members=2, max_depth=2), REAL, None),

@@ -14,8 +14,8 @@ from jaxens.storage import registry
 from jaxens.trees.leaf_sums import LeafRows
 from tests.storage.kinds import FRAME, SAVED
 
-# These stand in for another loss while a fit runs.
-NEVER_STORED = {"RelativeRisk", "_UnknownDistribution"}
+# These stand in for another loss or learner while a fit runs.
+NEVER_STORED = {"RelativeRisk", "_UnknownDistribution", "_RefittingWithin"}
 
 
 def header_of(path):

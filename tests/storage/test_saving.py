@@ -157,7 +157,7 @@ def change(field, fn):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda header, *_: header.update(version=3), "format version 3, which is newer"),
+        (lambda header, *_: header.update(version=4), "format version 4, which is newer"),
         (lambda header, *_: header["model"].update({"class": "Popen"}), "class 'Popen', which this release does not"),
         (lambda header, *_: header.update(model={"function": "os.getcwd"}), "function 'os.getcwd', which"),
         (lambda header, *_: header.update(model=3), "holds no model"),
