@@ -60,7 +60,11 @@ nav:
       - uncertainty.md
       - explaining.md
       - saving.md
+      - importing.md
+      - onnx.md
       - transforms.md
+      - differentiable.md
+      - refitting.md
       - scaling.md
       - limits.md
       - performance.md

@@ -16,7 +16,6 @@ from common import print_header, print_row, print_setup, timed
 from tasks import Task
 
 import jaxens as je
-from jaxens.api.soften import trainable
 
 SETS = "spambase", "california", "letter", "adult", "bike_hourly", "diamonds"
 TEMPERATURES = 0.02, 0.1
@@ -36,7 +35,7 @@ def train(changes, state, rebuild, batches):
 
 def checkpoints(soft, X, y, validation):
     """The validation loss and the model after each stretch of training, until that loss stops falling."""
-    changes, rebuild = trainable(soft)
+    changes, rebuild = je.trainable(soft)
     state, rng, losses = OPTIMIZER.init(changes), np.random.default_rng(0), []
     while len(losses) < MOST_CHECKS and (not losses or len(losses) - np.argmin(losses) <= PATIENCE):
         rows = rng.integers(len(X), size=(STEPS_PER_CHECK, BATCH_SIZE))

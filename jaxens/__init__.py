@@ -10,6 +10,7 @@ from jaxens import explain, losses, sampling
 from jaxens.api.conformal import jackknife_plus, split_conformal
 from jaxens.api.cross_validation import cross_val_predict, out_of_fold
 from jaxens.api.fit import fit
+from jaxens.api.leaf_indices import leaf_indices
 from jaxens.api.model import Model, encode, predict
 from jaxens.api.predict import (
     evaluate,
@@ -22,6 +23,8 @@ from jaxens.api.predict import (
     replay_weights,
     staged_predict,
 )
+from jaxens.api.refit import refit
+from jaxens.api.soften import soften, trainable
 from jaxens.api.uncertainty import predict_quantiles, uncertainty
 from jaxens.core.capabilities import Capabilities
 from jaxens.core.data import Data
@@ -38,6 +41,8 @@ from jaxens.ensembles.stacking.cross_fit import cross_fit
 from jaxens.ensembles.stacking.selection import grid, selection
 from jaxens.ensembles.stacking.simplex import simplex
 from jaxens.ensembles.stacking.stack import stacking
+from jaxens.interop.importing import import_model
+from jaxens.interop.onnx_export import to_onnx
 from jaxens.learners.constant import constant
 from jaxens.learners.frozen import frozen
 from jaxens.learners.linear import linear
@@ -46,6 +51,7 @@ from jaxens.learners.neighbors import neighbors
 from jaxens.learners.network import network
 from jaxens.learners.oblique import oblique_stump, oblique_tree
 from jaxens.learners.oblivious import oblivious_tree
+from jaxens.learners.soft_trees import soft_trees
 from jaxens.learners.svm import svm
 from jaxens.learners.tree import stump, tree
 from jaxens.learners.user import learner
@@ -60,6 +66,7 @@ from jaxens.recipes import (
     random_forest,
 )
 from jaxens.storage import load, save
+from jaxens.transforms.honest import honest
 from jaxens.transforms.resample import bootstrap, subsample
 from jaxens.transforms.standardize import standardize
 from jaxens.transforms.subspace import subspace
@@ -96,9 +103,12 @@ __all__ = [
     "gradient_boosting",
     "greedy",
     "grid",
+    "honest",
+    "import_model",
     "inverse_error",
     "jackknife_plus",
     "kernels_enabled",
+    "leaf_indices",
     "learner",
     "linear",
     "load",
@@ -122,12 +132,15 @@ __all__ = [
     "predict_scores",
     "quantile_forest",
     "random_forest",
+    "refit",
     "replay_weights",
     "replicate",
     "sampling",
     "save",
     "selection",
     "simplex",
+    "soft_trees",
+    "soften",
     "split_conformal",
     "stacking",
     "staged_predict",
@@ -138,6 +151,8 @@ __all__ = [
     "subspace",
     "svm",
     "target_encode",
+    "to_onnx",
+    "trainable",
     "tree",
     "uncertainty",
     "voting",

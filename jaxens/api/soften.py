@@ -120,7 +120,7 @@ def trainable(model: Model) -> tuple[Changes, Callable[[Changes], Model]]:
 
     Example:
         >>> X, y = np.array([[0.0], [1.0]]), np.array([0.0, 4.0])
-        >>> changes, rebuild = trainable(je.soften(je.fit(jax.random.key(0), je.stump(), X, y), temperature=0))
+        >>> changes, rebuild = je.trainable(je.soften(je.fit(jax.random.key(0), je.stump(), X, y), temperature=0))
         >>> rebuild(changes | {"leaves": [jnp.array([0.0, 1.0])]})(X).tolist()
         [0.0, 6.0]
     """

@@ -10,7 +10,6 @@ import pandas as pd
 import pytest
 
 import jaxens as je
-from jaxens.api.soften import trainable
 from jaxens.trees.soft import soft_trees_in
 from tests.helpers import KEY, classification, fit, regression
 from tests.storage.kinds import FRAME, SAVED
@@ -155,10 +154,10 @@ def test_rows_on_a_threshold_and_just_past_it_converge_to_their_own_sides():
 @pytest.mark.parametrize("name", ["full", *(pytest.param(name, marks=slow) for name in MODELS if name != "full")])
 def test_gradients_are_finite_at_missing_values_and_infinities(name):
     soft = je.soften(fitted(name))
-    changes, _ = trainable(soft)
+    changes, _ = je.trainable(soft)
 
     def total(X, changes, temperature):
-        _, rebuild = trainable(je.soften(soft, temperature=temperature))
+        _, rebuild = je.trainable(je.soften(soft, temperature=temperature))
         return je.predict_scores(rebuild(changes), X).sum()
 
     gradient = jax.jit(jax.grad(total, (0, 1, 2)))
@@ -176,12 +175,12 @@ def test_gradients_match_finite_differences(name):
     with jax.enable_x64():
         model = fitted.__wrapped__(name)
         X = table(20, seed=2)[0].astype(float)
-        changes, _ = trainable(je.soften(model))
+        changes, _ = je.trainable(je.soften(model))
         point = {"X": X, "temperature": np.array(0.3)} | changes
 
         @jax.jit
         def total(point):
-            _, rebuild = trainable(je.soften(model, temperature=point["temperature"]))
+            _, rebuild = je.trainable(je.soften(model, temperature=point["temperature"]))
             return jnp.sum(rebuild({name: point[name] for name in changes})(point["X"]) ** 2)
 
         gradient = jax.jit(jax.grad(total))(point)
@@ -306,7 +305,7 @@ def test_a_chain_of_a_hundred_splits_costs_only_its_nodes():
 @slow
 @pytest.mark.parametrize("learner", [je.random_forest(n_members=20), je.boosting(je.subspace(je.tree(max_depth=6)))])
 def test_the_memory_of_a_gradient_does_not_grow_with_rows_times_trees(learner):
-    changes, rebuild = trainable(je.soften(fit(learner, *regression(1000))))
+    changes, rebuild = je.trainable(je.soften(fit(learner, *regression(1000))))
     gradient = jax.jit(jax.grad(lambda changes, X: rebuild(changes)(X).sum(), (0, 1)))
     compiled = gradient.lower(changes, jax.ShapeDtypeStruct((10**6, 4), jnp.float32)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 150e6
@@ -364,8 +363,8 @@ def test_other_models_are_refused_by_name(learner, message):
 
 def test_trainable_needs_a_softened_model_and_changes_of_its_shapes():
     with pytest.raises(TypeError, match="needs what soften returned"):
-        trainable(fitted("heap"))
-    changes, rebuild = trainable(je.soften(fitted("heap")))
+        je.trainable(fitted("heap"))
+    changes, rebuild = je.trainable(je.soften(fitted("heap")))
     with pytest.raises(ValueError, match="must have shapes"):
         rebuild(changes | {"leaves": [jnp.zeros(1)]})
 
@@ -375,7 +374,7 @@ def test_trainable_needs_a_softened_model_and_changes_of_its_shapes():
 def test_fine_tuning_starts_at_the_model_and_lowers_the_loss(name):
     soft = je.soften(fitted(name))
     X, y = table(seed=3, n_classes=MODELS[name][1])
-    changes, rebuild = trainable(soft)
+    changes, rebuild = je.trainable(soft)
     assert_close(rebuild(changes)(X), soft(X))
     optimizer = optax.adam(0.03)
 
