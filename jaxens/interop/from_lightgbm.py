@@ -178,7 +178,7 @@ def _categories(
     if of_frame is None:
         declared = {position for position, each in enumerate(categories) if each is not None}
         declared |= {each for each in params.get("categorical_feature", ()) if isinstance(each, int)}
-        positions = _positions_of_dtypes(list(map(len, level_lists)), infos, declared)
+        positions = _positions_of_dtypes(level_lists, infos, declared)
     elif dump["pandas_categorical"] is None:
         # It was trained on an array, so the frame says what the codes stand for.
         positions, level_lists = list(of_frame), list(of_frame.values())
@@ -191,12 +191,15 @@ def _categories(
     return categories
 
 
-def _positions_of_dtypes(sizes: list[int], infos: list[Any], declared: set[int]) -> list[int]:
-    """The columns that had categorical dtypes, of these sizes. LightGBM lists their categories but not their positions.
+def _positions_of_dtypes(level_lists: list[list[Any]], infos: list[Any], declared: set[int]) -> list[int]:
+    """The columns that had categorical dtypes. LightGBM lists their categories but not their positions.
 
-    They are usually the `declared` columns. But an ordered dtype counts as numeric, and integers may be declared, so
+    They are usually the `declared` columns. But a dtype may have been left numeric, and integers may be declared, so
     the range of each column must leave only one way to match them.
     """
+
+    def highest(position: int) -> float:
+        return float(infos[position]["max_value"] if infos[position] else -1)
 
     def may_hold_codes(position: int, size: int) -> bool:
         if (info := infos[position]) is None:
@@ -204,13 +207,32 @@ def _positions_of_dtypes(sizes: list[int], infos: list[Any], declared: set[int])
         low, high = info["min_value"], info["max_value"]
         return bool(high < size and (position in declared or (low >= 0 and low % 1 == 0 and high % 1 == 0)))
 
-    def first_match(candidates: list[int], sizes: list[int]) -> list[int]:
-        remaining = iter(candidates)
-        return [next((each for each in remaining if may_hold_codes(each, size)), -1) for size in sizes]
+    def only_match(bars: list[float]) -> list[int]:
+        """A column that is not declared must reach the dtype's bar."""
+        fitting = [
+            [
+                each
+                for each in range(len(infos))
+                if (each in declared or highest(each) >= bar) and may_hold_codes(each, size)
+            ]
+            for size, bar in zip(map(len, level_lists), bars, strict=True)
+        ]
+        # Every match lies between the leftmost and the rightmost.
+        leftmost, rightmost = [-1], [len(infos)]
+        for from_left, from_right in zip(fitting, reversed(fitting), strict=True):
+            leftmost.append(min((each for each in from_left if each > leftmost[-1]), default=len(infos)))
+            rightmost.append(max((each for each in from_right if each < rightmost[-1]), default=-1))
+        if leftmost[1:] != rightmost[:0:-1]:
+            raise ValueError(f"LightGBM did not record which columns its categories belong to. {PASS_FRAME}")
+        return leftmost[1:]
 
-    candidates = sorted(declared) if len(sizes) <= len(declared) else list(range(len(infos)))
-    # Every match lies between the leftmost and the rightmost.
-    leftmost, rightmost = first_match(candidates, sizes), first_match(candidates[::-1], sizes[::-1])[::-1]
-    if leftmost != rightmost or -1 in leftmost:
-        raise ValueError(f"LightGBM did not record which columns its categories belong to. {PASS_FRAME}")
-    return leftmost
+    def bar_for_rivals(levels: list[Any], position: int) -> float:
+        # Numbers on the wrong column would go unnoticed, so a tie is a doubt. Text there is refused by `predict`.
+        if not any(isinstance(level, str) for level in levels) and levels != list(range(len(levels))):
+            return max(highest(position), 0)
+        return max(highest(position) + 1, len(levels) - 1)
+
+    if len(level_lists) > len(declared):
+        return only_match([-1] * len(level_lists))
+    among_declared = only_match([np.inf] * len(level_lists))
+    return only_match(list(map(bar_for_rivals, level_lists, among_declared)))

@@ -318,6 +318,23 @@ def test_a_frame_settles_which_column_was_ordered():
         je.import_model(source, X=frame.astype(int))
 
 
+@pytest.mark.parametrize("n_days", [7, 12])
+@pytest.mark.parametrize("ordered", [False, True])
+def test_a_declared_column_does_not_take_the_levels_of_another(n_days, ordered):
+    month = pd.Categorical(1 + np.arange(N) // 5 % 12, ordered=ordered)
+    frame = pd.DataFrame({"day": np.arange(N) % n_days, "month": month})
+    source = lightgbm().fit(frame, month.codes + frame.day % 2, categorical_feature=["day"])
+    with pytest.raises(ValueError, match=r"which columns.*Pass X="):
+        je.import_model(source)
+    assert_same(source, frame, je.import_model(source, X=frame))
+
+
+def test_small_integers_beside_automatic_categories_need_no_frame():
+    frame = FRAME.assign(size=TARGETS["binary"], count=FRAME["count"] % 3)
+    frame["answer"], frame["flag"] = pd.Categorical(np.where(EFFECT > 1, "yes", "no")), np.arange(N) % 2
+    assert_same(lightgbm().fit(frame, EFFECT), frame)
+
+
 def test_a_frame_restores_the_names_that_lightgbm_rewrote():
     frame = FRAME.rename(columns={"size": "lot size", "count": "n_rooms"})
     source = lightgbm().fit(frame, EFFECT)
