@@ -187,6 +187,11 @@ def _categories(
     else:
         raise ValueError(f"X has {len(of_frame)} categorical columns, but the source had {len(level_lists)}")
     for position, levels in zip(positions, level_lists, strict=True):
+        if of_frame is not None and infos[position] and infos[position]["max_value"] >= len(levels):
+            raise ValueError(
+                f"the column of X at position {position} has {len(levels)} categories, but the source was fitted to "
+                f"codes up to {infos[position]['max_value']}. If it saw the values themselves, give it a numeric dtype."
+            )
         categories[position] = Categories.in_order(levels)
     return categories
 

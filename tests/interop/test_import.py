@@ -335,6 +335,15 @@ def test_small_integers_beside_automatic_categories_need_no_frame():
     assert_same(lightgbm().fit(frame, EFFECT), frame)
 
 
+def test_a_frame_names_an_arrays_codes_but_not_its_values():
+    frame = pd.DataFrame({"hour": pd.Categorical(1 + np.arange(N) % 24)})
+    codes = np.arange(N)[:, None] % 24
+    source = lightgbm().fit(codes, codes[:, 0] % 3, categorical_feature=[0])
+    assert_close(je.import_model(source, X=frame)(frame), source.predict(codes))
+    with pytest.raises(ValueError, match=r"24 categories.*codes up to 24"):
+        je.import_model(source.fit(codes + 1, codes[:, 0] % 3, categorical_feature=[0]), X=frame)
+
+
 def test_a_frame_restores_the_names_that_lightgbm_rewrote():
     frame = FRAME.rename(columns={"size": "lot size", "count": "n_rooms"})
     source = lightgbm().fit(frame, EFFECT)
