@@ -83,8 +83,7 @@ def _booster(source: Source, member: Learner, trees: FittedTree) -> tuple[Learne
         "rounds_run": np.int32(n_rounds),
     }
     params = FittedRounds(members=members, validation_loss=None, loss=source.loss, **fields)
-    # LightGBM's forest takes its one step from the best constant, which it then adds to the leaves.
-    return learner.replace(keeps_start=source.kind == "boosting"), params
+    return learner.replace(keeps_start=source.keeps_start), params
 
 
 def _members(trees: FittedTree, loss: Loss) -> FittedMembers:

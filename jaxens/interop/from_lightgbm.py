@@ -15,6 +15,7 @@ from jaxens.interop.source_columns import PASS_FRAME, column_names, frame_levels
 
 # LightGBM reads any value of at most this size as 0.
 _ZERO = float(np.float32(1e-35))
+_LOG_LINK_OBJECTIVES = "poisson", "gamma", "tweedie"
 
 
 def read_object(source: Any, frame: Any) -> Source:
@@ -86,7 +87,24 @@ def _read(booster: Any, frame: Any) -> Source:
         learning_rate=params.get("learning_rate", 0.1),
         step_sizes=np.array([info["shrinkage"] for info in dump["tree_info"]], float).reshape(-1, loss.n_scores),
     )
-    return _as_forest(source) if dump["average_output"] else source
+    if dump["average_output"]:
+        return _as_forest(source)
+    if dump["objective"].split()[0] in _LOG_LINK_OBJECTIVES and source.step_sizes[0, 0] == 1:
+        return _with_own_start(source, dump["tree_info"][0]["tree_structure"])
+    return source
+
+
+def _with_own_start(source: Source, root: dict[str, Any]) -> Source:
+    """LightGBM adds its initial score to the first tree. Under a log link, a refit's step from 0 falls far short."""
+    start = root["internal_value"] if "internal_value" in root else root["leaf_value"]
+    first, *others = source.trees
+    return dataclasses.replace(
+        source,
+        trees=[dataclasses.replace(first, values=first.values - start), *others],
+        start=start,
+        keeps_start=False,
+        step_sizes=np.vstack([[source.learning_rate], source.step_sizes[1:]]),
+    )
 
 
 def _as_forest(source: Source) -> Source:
@@ -98,6 +116,8 @@ def _as_forest(source: Source) -> Source:
         trees=[dataclasses.replace(tree, values=tree.values / n_averaged) for tree in by_score],
         kind="boosted_forest",
         n_averaged=n_averaged,
+        # It takes its one step from the best constant, which it then adds to the leaves.
+        keeps_start=False,
         learning_rate=1.0,
         step_sizes=np.ones((1, n_scores)),
     )

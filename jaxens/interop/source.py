@@ -75,6 +75,7 @@ class Source:
         splits_at_values: Whether thresholds may be training values themselves, and not only between two.
         n_averaged: The trees of a forest, or those that a booster grows side by side in one round for one score.
         start: A booster's initial scores.
+        keeps_start: Whether `refit` leaves them alone.
         learning_rate: A booster's.
         step_sizes: (rounds, scores), the shrinkage that a booster's leaves have had.
     """
@@ -90,6 +91,7 @@ class Source:
     splits_at_values: bool = False
     n_averaged: int = 1
     start: np.ndarray | float = 0.0
+    keeps_start: bool = True
     learning_rate: float = 1.0
     step_sizes: np.ndarray = dataclasses.field(default_factory=lambda: np.ones((1, 1)))
 

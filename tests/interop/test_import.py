@@ -468,6 +468,13 @@ def test_the_leaves_are_lightgbms_and_a_softened_model_converges_to_it():
     assert np.isnan(model.params.train_loss).all()
 
 
+@pytest.mark.parametrize("objective", ["gamma", "tweedie"])
+def test_a_refit_under_a_log_link_about_reproduces_lightgbm(objective):
+    y = 1e5 * TARGETS["positive"]
+    source = lightgbm(objective=objective).fit(X, y)
+    np.testing.assert_allclose(je.refit(KEY, assert_same(source, X), X, y)(X), source.predict(X), rtol=0.05)
+
+
 def test_a_forest_has_no_rows_out_of_bag():
     with pytest.raises(ValueError, match="an imported forest"):
         je.oob_predict(je.import_model(MAKERS["forest"]().fit(X, SIGNAL)), X)
