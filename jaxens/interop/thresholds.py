@@ -12,7 +12,7 @@ _FLOAT32 = np.finfo(np.float32)
 # From here on, float32 has no number between two integers.
 _COARSE = 2.0**23
 # Thresholds closer than this, relative to their size, have few float32 numbers between them.
-_CROWDED = 256 * _FLOAT32.eps
+_CROWDED = 32 * _FLOAT32.eps
 # The relative error of a midpoint that was computed in float64.
 _MIDPOINT_ERROR = 1e-14
 # The midpoint of two decimals of 6 digits, which float32 always tells apart.
@@ -35,7 +35,7 @@ def round_thresholds(thresholds: np.ndarray, source: Source, label: Any) -> tupl
         elif source.precision == "float32":
             rounded = _floor32(distinct)
         else:
-            origin = _origin(distinct[abs(distinct) < _FLOAT32.max])
+            origin = _origin(distinct[abs(distinct) < _FLOAT32.max], source.splits_at_values)
             rounded = _from_float64(distinct, origin, source.splits_at_values)
             _warn_if_merged(distinct, rounded, label)
     return _without_subnormals(rounded)[inverse], origin
@@ -60,23 +60,34 @@ def _from_float64(thresholds: np.ndarray, origin: float, splits_at_values: bool)
     return np.where(thresholds == np.inf, np.float32(np.inf), np.where(is_decimal, by_decimal, rounded))
 
 
-def _origin(ascending: np.ndarray) -> float:
-    """The centre of a column such as timestamps or latitudes, which float32 is too coarse for. Otherwise 0."""
+def _origin(ascending: np.ndarray, splits_at_values: bool) -> float:
+    """The centre of a column such as timestamps or latitudes, which float32 is too coarse for. Otherwise 0.
+
+    An origin has a price: `jit` rounds a value before it is shifted, which may move it past a threshold that it is on.
+    """
     if len(ascending) == 0:
         return 0.0
     centre = float(np.float32(ascending[0] / 2 + ascending[-1] / 2))
     # Within a factor of 2 a float32 difference is exact, so the shift merges no values near any threshold.
-    is_narrow = ascending[-1] - ascending[0] < 0.9 * abs(centre)
-    gaps = np.diff(ascending)
-    is_crowded = ((gaps > _MIDPOINT_ERROR * abs(centre)) & (gaps < _CROWDED * abs(centre))).any()
-    return centre if is_narrow and (is_crowded or abs(centre) >= _COARSE) else 0.0
+    if ascending[-1] - ascending[0] >= 0.9 * abs(centre):
+        return 0.0
+    gaps = np.diff(ascending)[_are_distinct(ascending)]
+    is_coarse = abs(centre) >= _COARSE or (gaps < _CROWDED * abs(centre)).sum() > len(gaps) / 2
+    return centre if is_coarse or _count_merged(ascending, _from_float64(ascending, 0.0, splits_at_values)) else 0.0
+
+
+def _are_distinct(ascending: np.ndarray) -> np.ndarray:
+    return np.asarray(np.diff(ascending) > _MIDPOINT_ERROR * abs(ascending[1:]))
+
+
+def _count_merged(ascending: np.ndarray, rounded: np.ndarray) -> int:
+    """0 if they are few: among the thousands of thresholds of a large model, some are that close by chance."""
+    n_merged = int(np.count_nonzero(_are_distinct(ascending) & (rounded[1:] == rounded[:-1])))
+    return n_merged if n_merged > len(ascending) / 100 else 0
 
 
 def _warn_if_merged(ascending: np.ndarray, rounded: np.ndarray, label: Any) -> None:
-    are_distinct = np.diff(ascending) > _MIDPOINT_ERROR * abs(ascending[1:])
-    n_merged = np.count_nonzero(are_distinct & (rounded[1:] == rounded[:-1]))
-    # Among the thousands of thresholds of a large model, a few are that close by chance.
-    if n_merged > len(ascending) / 100:
+    if n_merged := _count_merged(ascending, rounded):
         warn(
             f"Import under jax_enable_x64: float32 merges {n_merged:,} of the {len(ascending):,} thresholds of column "
             f"{label!r}, so rows near them may be predicted differently."

@@ -242,6 +242,16 @@ def test_a_decimal_halfway_between_two_training_values_takes_the_librarys_side(l
     assert_same(source, np.resize(np.arange(-60, 60) / 10, (N, 1)))
 
 
+def test_a_column_is_shifted_only_if_float32_is_too_coarse_for_it():
+    steps = np.round(100 * COMPLETE[:, :1])
+    pressures, latitudes = np.round(1013 + steps / 100 * 6 + COMPLETE[:, 1:2] / 50, 2), 40.7 + steps * 1e-6
+    source = histogram(max_iter=20, max_leaf_nodes=31).fit(pressures, SIGNAL)
+    model = je.import_model(source)
+    assert not model._schema.feature_shift.origin.any()
+    assert_close(jax.jit(je.predict)(model, pressures), source.predict(pressures))
+    assert_same(source.fit(latitudes, SIGNAL), latitudes)
+
+
 def test_thresholds_that_float32_merges_give_a_warning():
     seconds = np.where(np.arange(N)[:, None] < 50, np.arange(N)[:, None], 1.7e9 + np.arange(N)[:, None])
     source = lightgbm().fit(seconds, np.sin(np.arange(N) / 15))
