@@ -147,16 +147,14 @@ def _tree_shap(learner: Tree, tree: FittedTree, X: Array) -> Attribution:
             previous = previous_test[node]
             is_right_child = node != nodes.left[parent]
             passes_test = sends_right(nodes, parent, X[:, parent_feature[node]]) == is_right_child
-            previous_zero, previous_one = paths.zero_fractions[previous], paths.one_fractions[previous]
-            zero_fraction = previous_zero * divide(cover[node], cover[parent])
-            one_fraction = previous_one & passes_test
-            # The column's new factor replaces that of its previous test.
-            change = divide(factor(zero_fraction, one_fraction), factor(previous_zero, previous_one))
-            return _Paths(
-                zero_fractions=paths.zero_fractions.at[node].set(zero_fraction),
-                one_fractions=paths.one_fractions.at[node].set(one_fraction),
-                products=paths.products.at[node].set(paths.products[parent] * change),
+            # Here and below, a table is read again only after its write. Otherwise XLA copies it for every node.
+            zeros = paths.zero_fractions.at[node].set(
+                paths.zero_fractions[previous] * divide(cover[node], cover[parent])
             )
+            ones = paths.one_fractions.at[node].set(paths.one_fractions[previous] & passes_test)
+            # The column's new factor replaces that of its previous test.
+            change = divide(factor(zeros[node], ones[node]), factor(zeros[previous], ones[previous]))
+            return _Paths(zeros, ones, products=paths.products.at[node].set(paths.products[parent] * change))
 
         ones = _Paths(jnp.ones(n_nodes), jnp.ones((n_nodes, len(X)), bool), jnp.ones((n_nodes, n_points, len(X))))
         paths: _Paths = lax.fori_loop(1, n_used, extend_path, ones)
@@ -176,12 +174,12 @@ def _tree_shap(learner: Tree, tree: FittedTree, X: Array) -> Attribution:
             left = jnp.maximum(nodes.left[node], 0)
             children_sum = subtree_sums[left] + subtree_sums[left + 1]
             leaf_term = node_values[node][:, None, None] * paths.products[node][None]
-            subtree_sum = jnp.where(left > 0, children_sum, leaf_term)
+            subtree_sums = subtree_sums.at[node].set(jnp.where(left > 0, children_sum, leaf_term))
             # Only a column's last test above a leaf counts, so each test takes back what the previous one gave.
             difference = log_derivative(node) - log_derivative(previous_test[node])
-            integral = jnp.sum(subtree_sum * (quadrature_weights * difference)[None], 1)
+            integral = jnp.sum(subtree_sums[node] * (quadrature_weights * difference)[None], 1)
             is_in_tree = ancestry.depth[node] > 0
-            return subtree_sums.at[node].set(subtree_sum), values.at[parent_feature[node]].add(integral * is_in_tree)
+            return subtree_sums, values.at[parent_feature[node]].add(integral * is_in_tree)
 
         subtree_sums = jnp.zeros((n_nodes, n_outputs, n_points, len(X)))
         values = jnp.zeros((X.shape[1], n_outputs, len(X)))
