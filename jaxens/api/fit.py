@@ -27,7 +27,7 @@ from jaxens.core.learner import Learner, checked_learner, layers, warm_start
 from jaxens.core.likelihood import Likelihood
 from jaxens.core.loss import Loss, search_start
 from jaxens.core.mesh import current_layout
-from jaxens.core.messages import listed, warn
+from jaxens.core.messages import warn
 from jaxens.core.numerics.derivatives import gradient
 from jaxens.core.numerics.segments import Row, sum_over_all
 from jaxens.core.programs import bounded_jit, flat_jit
@@ -35,9 +35,10 @@ from jaxens.core.pytree import PyTree, brief, is_addressable, is_staged, is_trac
 from jaxens.core.settings import flag
 from jaxens.data.aliases import aliased_kinds, aliased_learner, has_only_built_in_layers
 from jaxens.data.assemble import on_device, training_data
+from jaxens.data.frozen_columns import check_frozen_schema, with_codes_of
 from jaxens.data.infer import infer_schema, infer_table, warm_start_loss, warn_if_schema_merges
 from jaxens.data.remember import remember_digits, remember_quantiles
-from jaxens.data.rows import RawRows, Rows
+from jaxens.data.rows import RawRows, Rows, read_rows
 from jaxens.data.schema import Schema
 from jaxens.data.table import Table
 from jaxens.data.warm_start import read_warm_start_rows
@@ -128,7 +129,8 @@ def _fit(
     # Decide how the rows are read.
     setup = _set_up_new_fit(learner, loss, raw) if init is None else _set_up_warm_start(learner, loss, raw, init)
     rows, schema, loss, learner_to_run, learner, setup_valid = setup
-    _check_frozen_models(learner, schema)
+    for frozen in frozen_models(learner):
+        check_frozen_schema(frozen._schema, schema)
 
     # Put them on the device.
     pad = _may_pad(key, setup, init, has_validation=validation is not None)
@@ -167,6 +169,9 @@ def _fit(
 
 def _set_up_new_fit(learner: Learner, loss: Any, raw: RawRows) -> _Setup:
     table, rows, valid = infer_table(learner, raw)
+    if frozen := frozen_models(learner):
+        table = with_codes_of(frozen[0]._schema.table, table, rows)
+        rows = read_rows(table, raw)
     schema, loss = infer_schema(learner, loss, table, rows)
     _warn_about_rare_levels(learner, schema)
     return _Setup(rows, schema, loss, learner, learner, valid)
@@ -253,33 +258,6 @@ def checked_key(key: Any) -> Array:
             f"key must be one random key, such as jax.random.key(0), got {type(key).__name__} {shape or ''}"
         )
     return key
-
-
-def _check_frozen_models(learner: Learner, schema: Schema) -> None:
-    """Inside a fit a model gets bare arrays, so it cannot match columns or classes by name."""
-    for model in frozen_models(learner):
-        frozen = model._schema
-        _check_same_names("columns", frozen.table.names, schema.table.names)
-        if frozen.classes is not None and schema.classes is not None:
-            _check_same_names("classes", frozen.classes.labels, schema.classes.labels)
-        _check_same_codes(frozen.table, schema.table)
-
-
-def _check_same_names(what: str, frozen_names: tuple[Any, ...] | None, names: tuple[Any, ...] | None) -> None:
-    if frozen_names and names and frozen_names != names:
-        raise ValueError(f"a frozen model has the {what} {listed(frozen_names)}, but this fit has {listed(names)}")
-
-
-def _check_same_codes(frozen: Table, table: Table) -> None:
-    for position, (frozen_levels, levels) in enumerate(zip(frozen.levels, table.levels, strict=False)):
-        is_same_column = frozen_levels == levels and frozen.origins[position] == table.origins[position]
-        stored = frozen.stored_levels(position)
-        reads_codes = (stored == np.arange(len(stored))).all()
-        if not (is_same_column and reads_codes):
-            raise ValueError(
-                f"a frozen model would misread column {table.labels[position]!r}: it needs this fit's levels, as text "
-                "or as codes from 0, and this fit's origin for dates. Stack its predictions as a column instead."
-            )
 
 
 @bounded_jit

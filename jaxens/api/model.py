@@ -71,6 +71,11 @@ class Model(Struct, KeepsDigits):
     def __call__(self, X: ArrayLike, *, offset: ArrayLike | None = None) -> Any:
         return predict(self, X, offset=offset)
 
+    def _predict_from_codes(self, X: Array) -> Any:
+        """For `frozen`: a fit has already turned categories into codes."""
+        schema = self._schema
+        return predict(self.replace(_schema=schema.replace(table=schema.table.of_codes)), X)
+
     @cached_property
     def _predictor(self) -> "Model":
         learner = self.learner

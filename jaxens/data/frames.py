@@ -50,8 +50,8 @@ def read_frame(name: str, X: Any, wanted: Sequence[Any] | None = None) -> dict[A
     names, read = _open(name, X, wanted)
     present = dict(zip(names, names, strict=True))
     if absent := [column for column in wanted or () if column not in present]:
-        name_of = {_comparable(each): each for each in names if each not in (wanted or ())}
-        present |= {column: name_of[_comparable(column)] for column in absent if _comparable(column) in name_of}
+        name_of = {comparable_name(each): each for each in names if each not in (wanted or ())}
+        present |= {each: name_of[comparable_name(each)] for each in absent if comparable_name(each) in name_of}
         if absent := [column for column in absent if column not in present]:
             raise ValueError(f"{name} lacks the columns {listed(absent)}")
     if not present:
@@ -59,12 +59,12 @@ def read_frame(name: str, X: Any, wanted: Sequence[Any] | None = None) -> dict[A
     return {each: read(f"column {each!r} of {name}", present[each]) for each in wanted or names}
 
 
-def _comparable(name: Any) -> Any:
+def comparable_name(name: Any) -> Any:
     """NaN, which `get_dummies` and `unstack` put in names, does not equal itself. LightGBM renames "a b" to "a_b"."""
     if isinstance(name, str):
         return name.replace(" ", "_")
     if isinstance(name, tuple):
-        return tuple(map(_comparable, name))
+        return tuple(map(comparable_name, name))
     return None if is_missing(name) else name
 
 

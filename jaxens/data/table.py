@@ -74,6 +74,12 @@ class Table(Struct):
         return Table(names, levels, (None,) * len(levels), contents if "ids" in contents else None)
 
     @cached_property
+    def of_codes(self) -> "Table":
+        """A table that reads arrays in which every category is already its code."""
+        levels = tuple(each and tuple(range(len(each))) for each in self.levels)
+        return Table(None, levels, (None,) * len(levels))
+
+    @cached_property
     def kinds(self) -> Kinds | None:
         if self.names is None and not self.categorical:
             return None

@@ -23,7 +23,8 @@ class Frozen(Learner):
         return jnp.array(False)
 
     def predict(self, params: Array, X: Array) -> Array:
-        return jnp.asarray(self.predict_fn(X), float)
+        predict = getattr(self.predict_fn, "_predict_from_codes", self.predict_fn)
+        return jnp.asarray(predict(X), float)
 
     def __repr__(self) -> str:
         learner = getattr(self.predict_fn, "learner", None)
@@ -42,6 +43,7 @@ def frozen(predict: Callable[[Array], Array]) -> Learner:
     Args:
         predict: A fitted model, or a function written in JAX from `X` of shape `(n, columns)` to predictions of shape
             `(n,)` or `(n, scores)`. It must take the fit's columns and predict its classes, both in their order.
+            The fit takes over a model's categorical columns, with their levels, and its origins for dates.
 
     Returns:
         A learner whose parameters are only a placeholder.

@@ -126,12 +126,30 @@ def test_a_column_whose_form_has_changed_is_named(column, values):
         fit(spy, pd.DataFrame(COLUMNS), Y)(pd.DataFrame(COLUMNS | {column: values}))
 
 
-def test_a_frozen_model_must_share_the_fits_levels():
+def test_a_fit_takes_over_a_frozen_models_levels():
     frame = pd.DataFrame({"kind": list("bcbc")})
     frozen = je.frozen(fit(je.stump(), frame, Y % 2))
     np.testing.assert_array_equal(fit(frozen, frame, Y)(frame), Y % 2)
-    with pytest.raises(ValueError, match="would misread column 'kind'"):
-        fit(frozen, pd.DataFrame({"kind": list("abcc")}), Y)
+    model = fit(frozen, pd.DataFrame({"kind": list("aacc")}), Y)
+    assert model.levels == {"kind": ("b", "c", "a")}
+    np.testing.assert_array_equal(model(frame), Y % 2)
+    other = je.frozen(fit(je.stump(), pd.DataFrame({"kind": list("abab")}), Y % 2))
+    for learner, rows in (je.averaging([frozen, other]), frame), (frozen, pd.DataFrame({"kind": [1, 2, 1, 2]})):
+        with pytest.raises(ValueError, match="would misread column 'kind'"):
+            fit(learner, rows, Y)
+
+
+def test_a_frozen_model_keeps_its_numeric_levels_and_dates_beside_a_member_that_learns():
+    rng = np.random.default_rng(0)
+    days = pd.Timestamp("2024-01-01") + pd.to_timedelta(np.arange(200), "D")
+    frame = pd.DataFrame({"zone": rng.choice([30, 0.1, 7, 12], 200), "day": days, "side": rng.choice(["l", "r"], 200)})
+    y = 3.0 * frame.zone.isin([0.1, 12]) + (np.arange(200) % 100 > 50) + (frame.side == "l")
+    earlier = fit(je.tree(categorical=["zone"]), frame, y)
+    is_later = (np.arange(200) > 120) & (frame.zone != 7) & (frame.side == "r")
+    later = frame[is_later].astype({"zone": np.float32})
+    model = fit(je.averaging([je.frozen(earlier), je.tree()]), later, y[is_later])
+    np.testing.assert_allclose(je.predict_members(model, frame)[0], y, atol=1e-6)
+    np.testing.assert_allclose(model(later), y[is_later], atol=1e-6)
 
 
 def test_a_missing_extra_is_named(monkeypatch):
