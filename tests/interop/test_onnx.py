@@ -161,6 +161,17 @@ def test_sets_of_many_levels(path):
     assert_matches(model, hard_rows(model, X), path)
 
 
+def test_a_set_of_thousands_of_codes_is_a_short_chain(path):
+    xgboost, _ = map(pytest.importorskip, ("xgboost", "treelite"))
+    X = np.resize(np.float32([0, 1, 2, 3, 4, 5000, np.nan]), (700, 1))
+    y = np.resize([0, 1, 5, 1, 0, 3, 5], 700)
+    source = xgboost.XGBRegressor(n_estimators=3, n_jobs=1, feature_types=["c"], enable_categorical=True).fit(X, y)
+    model = je.import_model(source)
+    assert_matches(model, np.r_[X[:7], np.float32([[5], [4999], [5001], [9999], [10000], [-1]])], path)
+    (trees,) = (node for node in onnx.load(path).graph.node if node.op_type == "TreeEnsembleRegressor")
+    assert len(onnx.helper.get_node_attr_value(trees, "nodes_nodeids")) < 200
+
+
 def test_missing_values_and_each_infinity_have_their_own_leaves(path):
     X = np.tile(np.float32([np.nan, np.inf, -np.inf, 0, 1e-9, 3.0e38, 3.2e38]), 3)[:, None]
     y = np.tile(np.arange(7.0), 3)

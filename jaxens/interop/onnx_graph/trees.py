@@ -100,14 +100,17 @@ def _splits(
     """The operator's table of nodes, and the id there of each given node.
 
     The operator has no sets. So a split on categories becomes a chain: a test of equality for each level in its set,
-    and then the comparison with its infinite threshold, which sends all else the other way.
+    and then the comparison with its infinite threshold, which sends all else the other way. If that is shorter, the
+    chain tests the end of each run of codes in the set or out of it: onnxruntime overflows its stack on a long one.
     """
     is_split = left > 0
     with_levels = np.flatnonzero(is_split & levels.any(1))
     if np.isfinite(threshold[with_levels]).any():
         raise ValueError("a tree has a split on categories whose threshold is finite")
     bits = np.unpackbits(levels[with_levels].astype("<u4").view(np.uint8), axis=1, bitorder="little")
-    owner, codes = np.nonzero(bits)
+    ends_run = np.diff(bits, axis=1, append=np.uint8(0)) != 0
+    by_runs = ends_run.sum(1) < bits.sum(1)
+    owner, codes = np.nonzero(np.where(by_runs[:, None], ends_run, bits))
     lengths = 1 + np.bincount(with_levels[owner], minlength=len(node))
     starts = lengths.cumsum() - lengths
     root_starts = starts[tree.searchsorted(tree)]
@@ -120,18 +123,21 @@ def _splits(
 
     source = np.repeat(np.arange(len(node)), lengths)
     own_id = np.arange(len(source)) - root_starts[source]
-    is_equality = own_id < (ids + lengths - 1)[source]
+    tests_code = own_id < (ids + lengths - 1)[source]
     test_values = np.where(is_split, threshold, 0)[source]
-    test_values[is_equality] = codes
+    test_values[tests_code] = codes
+    is_equality, true_goes_right = np.zeros((2, len(source)), bool)
+    is_equality[tests_code] = ~by_runs[owner]
+    true_goes_right[tests_code] = bits[owner, codes] == (threshold[with_levels[owner]] > 0)
     return {
         "nodes_treeids": tree[source],
         "nodes_nodeids": own_id,
         "nodes_modes": np.where(is_equality, b"BRANCH_EQ", np.where(is_split, b"BRANCH_LEQ", b"LEAF")[source]),
-        "nodes_featureids": (feature * is_split)[source] + first_code_column * is_equality,
+        "nodes_featureids": (feature * is_split)[source] + first_code_column * tests_code,
         "nodes_values": test_values,
-        "nodes_missing_value_tracks_true": (is_split & ~missing_right)[source] & ~is_equality,
-        "nodes_truenodeids": np.where(is_equality & (threshold > 0)[source], right_id[source], left_id[source]),
-        "nodes_falsenodeids": np.where(is_equality, own_id + 1, right_id[source]),
+        "nodes_missing_value_tracks_true": (is_split & ~missing_right)[source] & ~tests_code,
+        "nodes_truenodeids": np.where(true_goes_right, right_id[source], left_id[source]),
+        "nodes_falsenodeids": np.where(tests_code, own_id + 1, right_id[source]),
     }, ids
 
 
