@@ -172,6 +172,13 @@ def test_a_set_of_thousands_of_codes_is_a_short_chain(path):
     assert len(onnx.helper.get_node_attr_value(trees, "nodes_nodeids")) < 200
 
 
+def test_columns_of_numeric_levels_are_written_in_one_step(path):
+    X = np.random.default_rng(0).choice(np.float32([2, 5, 9]), (60, 12))
+    model = fit(je.tree(max_depth=3, categorical=list(range(1, 12))), X, X.sum(1))
+    assert_matches(model, hard_rows(model, X), path)
+    assert [node.op_type for node in onnx.load(path).graph.node].count("Concat") < 6
+
+
 def test_missing_values_and_each_infinity_have_their_own_leaves(path):
     X = np.tile(np.float32([np.nan, np.inf, -np.inf, 0, 1e-9, 3.0e38, 3.2e38]), 3)[:, None]
     y = np.tile(np.arange(7.0), 3)

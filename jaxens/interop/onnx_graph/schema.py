@@ -34,12 +34,16 @@ def features(schema: Schema, X: Array) -> Array:
     # XLA reads subnormal numbers as 0.
     result = jnp.where(abs(result) < np.finfo(dtype).tiny, 0, result)
     n_codes = np.zeros(len(table.levels), X.dtype)
+    searched = {}
     for position in table.categorical:
         levels = table.stored_levels(position)
         if len(levels) and np.array_equal(levels, np.arange(len(levels))):
             n_codes[position] = len(levels)
         else:
-            result = result.at[:, position].set(_codes(levels, X[:, position].astype(np.float64)).astype(dtype))
+            searched[position] = _codes(levels, X[:, position].astype(np.float64)).astype(dtype)
+    if searched:
+        # All at once, since each update copies the matrix.
+        result = result.at[:, np.array(list(searched))].set(jnp.stack(list(searched.values()), 1))
     if not n_codes.any():
         return result
     is_code = (X >= 0) & (n_codes[None] > X) & (jnp.floor(X) == X)
