@@ -1,5 +1,6 @@
 """From another library's ensemble to a model, made of the classes that `fit` would return."""
 
+import dataclasses
 from typing import Any, cast
 
 import jax
@@ -11,7 +12,7 @@ from jaxens.core.loss import ClassificationLoss, Loss
 from jaxens.core.pytree import PyTree
 from jaxens.data.labels import Classes
 from jaxens.data.schema import Schema
-from jaxens.data.shift import Shift
+from jaxens.data.shift import FAR_FROM_ZERO, Shift
 from jaxens.data.table import Table
 from jaxens.ensembles.bagging import FittedMembers, bagging, replicate
 from jaxens.ensembles.boosting.booster import Boosting, boosting
@@ -29,15 +30,42 @@ def assemble_model(source: Source) -> Model:
         raise unsupported("a booster without trees", "train it for at least one round")
     loss, table = source.loss, table_of(source.names, source.categories)
     trees, origins, depth = stack_trees(source)
+    target_shift = None
+    if loss.traits.translation_invariant:
+        target_shift, source, trees = _centred(source, trees)
     member = _tree_learner(source, table, trees, depth)
-    assemble = _forest if source.kind in ("bagging", "replicate") else _booster
+    assemble = _forest if source.is_forest else _booster
     learner, params = assemble(source, member, trees)
-    target_shift = Shift.to(np.zeros(loss.score_shape if hasattr(loss, "n_outputs") else ()))
-    schema = Schema(
-        Shift.to(origins), target_shift if loss.traits.translation_invariant else None, _classes(source), table
-    )
+    schema = Schema(Shift.to(origins), target_shift, _classes(source), table)
     learner, loss, params, valid = _on_device((learner, loss, params, np.True_))
     return Model(learner, loss, params, valid, schema)
+
+
+def _centred(source: Source, trees: FittedTree) -> tuple[Shift, Source, FittedTree]:
+    """As in a fit, predictions whose centre dwarfs their spread are measured from it.
+
+    The centre is in the initial scores if there are any, and otherwise in the leaves of the first round.
+    """
+    # The axes are rounds, scores, trees side by side, leaves and outputs.
+    values = np.asarray(trees.leaf_values).reshape(*source.step_sizes.shape, -1, *trees.leaf_values.shape[1:])
+    weights = np.asarray(trees.leaf_weights).reshape(*values.shape[:-1], 1)
+    shares = weights / weights.sum(3, keepdims=True)
+    n_added = 1 if source.is_forest else source.n_averaged
+    means = (shares * values).sum(3, keepdims=True)
+    spread = n_added * np.linalg.norm((shares * abs(values - means)).sum(3).mean(2), axis=0).ravel()
+    has_start = np.any(source.start)
+    centre = np.broadcast_to(source.start, spread.shape) if has_start else n_added * means[0].mean(1).ravel()
+    if not (hasattr(source.loss, "n_outputs") and source.loss.score_shape):
+        # Several quantiles share one target.
+        centre, spread = centre.mean(), spread.mean()
+    shift = Shift.to(np.where((spread > 0) & (abs(centre) > FAR_FROM_ZERO * spread), centre, 0))
+    if not shift.origin.any():
+        return shift, source, trees
+    if has_start:
+        return shift, dataclasses.replace(source, start=source.start - shift.origin), trees
+    origins = np.broadcast_to(shift.origin, source.loss.n_scores).reshape(-1, 1, 1, values.shape[-1])
+    values = np.concatenate([values[:1] - (weights[:1] > 0) * origins / n_added, values[1:]])
+    return shift, source, trees.replace(leaf_values=values.reshape(trees.leaf_values.shape))
 
 
 def _tree_learner(source: Source, table: Table, trees: FittedTree, depth: int) -> Learner:

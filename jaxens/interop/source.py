@@ -95,6 +95,10 @@ class Source:
     learning_rate: float = 1.0
     step_sizes: np.ndarray = dataclasses.field(default_factory=lambda: np.ones((1, 1)))
 
+    @property
+    def is_forest(self) -> bool:
+        return self.kind in ("bagging", "replicate")
+
 
 def unsupported(what: str, reason: str) -> ValueError:
     return ValueError(f"cannot import {what}: {reason}")

@@ -161,6 +161,30 @@ def test_gradient_boosting_matches(target, settings):
     assert model.feature_names == tuple(frame.columns)
 
 
+@pytest.mark.parametrize(
+    ("source", "centre"),
+    [
+        (histogram(), 1e9),
+        (classic(ensemble.GradientBoostingRegressor), 1e9),
+        (lightgbm(), 1e7),
+        (lightgbm(**BAGGED), 1e7),
+        (classic(ensemble.RandomForestRegressor), 1e6),
+        (classic(ensemble.RandomForestRegressor), [1e6, 0]),
+    ],
+)
+def test_targets_far_from_zero_keep_their_digits(source, centre):
+    rows = COMPLETE[:, 2:3]
+    y = np.squeeze(np.add(centre, rows if isinstance(source, lgb.LGBMModel) else rows / 7))
+    model = je.import_model(source.fit(rows, y))
+    assert_close(model(rows) - centre, source.predict(rows) - centre)
+
+
+def test_targets_far_from_zero_can_be_refitted():
+    y = 1e9 + SIGNAL
+    source = histogram().fit(X, y)
+    assert_close(je.refit(KEY, je.import_model(source), X, y)(X) - 1e9, source.predict(X) - 1e9)
+
+
 def test_several_quantiles_are_sorted_with_a_warning():
     source = xgboost(objective="reg:quantileerror", quantile_alpha=[0.2, 0.8]).fit(X, SIGNAL)
     with pytest.warns(UserWarning, match="quantiles cross"):
