@@ -33,10 +33,11 @@ def soften(model: Model, *, temperature: Number = 0.1, X: ArrayLike | None = Non
 
         P(right) = sigmoid((x - threshold) / (temperature * spread))
 
-    `spread` is the column's median distance from its median, among the values that differ from the median. So the
-    units of a column do not matter. `fit` records what is needed, from 512 rows. For a model that was imported, or
-    saved by an earlier release, the same statistic is taken of the model's thresholds on the column, and a column with
-    only one threshold stays hard. An oblique split uses the length of `slopes * spreads`.
+    `spread` is the column's median distance from its median, among the values that differ from the median, or
+    that of its distinct values if it is less. So the units of a column do not matter. `fit` records what is needed,
+    from 512 rows. For a model that was imported, or saved by an earlier release, the spread is that of the model's
+    thresholds on the column, and a column with only one threshold stays hard.
+    An oblique split uses the length of `slopes * spreads`.
 
     Missing values, infinities and categories keep their hard routes. A row's cost follows the number of nodes, and not
     the depth. The result need not keep `monotone` constraints.

@@ -65,10 +65,17 @@ def rows_from_quantiles(quantiles: Array) -> Array:
 
 def medians_and_spreads(rows: Array) -> tuple[Array, Array]:
     """Of each column's finite values. Without any, the median is NaN. If none differs from it, the spread is 0."""
-    rows = lax.stop_gradient(rows)
-    medians = _lower_medians(rows, jnp.isfinite(rows))
-    distances = jnp.abs(rows - medians[None])
-    return medians, jnp.nan_to_num(_lower_medians(distances, jnp.isfinite(distances) & (distances > 0)))
+    rows = _sorted(lax.stop_gradient(rows), jnp.isfinite(rows))
+    is_first_copy = jnp.concatenate([jnp.ones_like(rows[:1], bool), rows[1:] != rows[:-1]])
+
+    def measure(counts: Array) -> tuple[Array, Array]:
+        medians = _lower_medians(rows, counts)
+        distances = jnp.abs(rows - medians[None])
+        return medians, jnp.nan_to_num(_lower_medians(distances, counts & jnp.isfinite(distances) & (distances > 0)))
+
+    # A common code such as -999 sets the spread of all values, and a few outliers may set that of the distinct ones.
+    medians, spreads = jax.vmap(measure)(jnp.stack([jnp.isfinite(rows), jnp.isfinite(rows) & is_first_copy]))
+    return medians[0], spreads.min(0)
 
 
 def spreads_by_group(values: Array, groups: Array) -> Array:

@@ -220,6 +220,13 @@ def test_the_spread_is_the_weighted_median_deviation_whatever_the_outliers():
     np.testing.assert_allclose(spreads_of(je.soften(model, X=x[1020:2020, None]))[0], 50 * 0.6745, rtol=0.12)
 
 
+@pytest.mark.parametrize("share", [0.45, 0.8])
+def test_a_common_far_off_code_does_not_set_the_spread(share):
+    rng = np.random.default_rng(0)
+    x = np.where(rng.random(2920) < share, -999, rng.normal(size=2920))
+    np.testing.assert_allclose(spreads_of(je.soften(fit(je.stump(), x[:, None], 1.0 * (x > 0))))[0], 0.6745, rtol=0.3)
+
+
 @pytest.mark.parametrize("n_ones", [2, 300, 1460, 2918])
 def test_a_flag_has_a_spread_of_1_however_rare(n_ones):
     x = 1.0 * (np.arange(2920) < n_ones)
