@@ -71,13 +71,20 @@ def map_in_blocks(
     return lax.map(fn, items) if most == 1 else _map_blocks(jax.vmap(fn), items, most)
 
 
-def map_row_blocks(fn: Callable[[PyTree], PyTree], rows: PyTree, values_per_row: int) -> PyTree:
-    """`fn(rows)` for a function that treats rows independently and makes `values_per_row` temporaries for each."""
+def map_row_blocks(
+    fn: Callable[[PyTree], PyTree], rows: PyTree, values_per_row: int, *, checkpoint: bool = False
+) -> PyTree:
+    """`fn(rows)` for a function that treats rows independently and makes `values_per_row` temporaries for each.
+
+    With `checkpoint`, a gradient keeps those of one block at a time.
+    """
     if layout_of("rows") is not None:
         # Blocks would cut across the shards. Callers bound the memory by going through `by_row` first.
         return fn(rows)
     most_rows, most_values = (2**12, CPU_BLOCK_VALUES) if tuned_for_cpu() else (2**22, 2**26)
-    return _map_blocks(fn, rows, max(64, min(most_rows, most_values // values_per_row)))
+    most = max(64, min(most_rows, most_values // values_per_row))
+    has_many_blocks = len(jax.tree.leaves(rows)[0]) > most
+    return _map_blocks(jax.checkpoint(fn) if checkpoint and has_many_blocks else fn, rows, most)
 
 
 def _map_blocks(fn: Callable[[PyTree], PyTree], items: PyTree, most: int) -> PyTree:

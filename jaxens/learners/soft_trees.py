@@ -85,7 +85,7 @@ def apply(parameters: Parameters, X: Array) -> Array:
         projections = matmul(kernel.reshape(n_inputs, -1).T, rows.T).reshape(*bias.shape, len(rows))
         return sum_of_complete_trees(jax.nn.sigmoid(_SPLIT_GAIN * (projections + bias[..., None])), leaves)
 
-    sums: Array = map_row_blocks(apply_to_block, X.reshape(-1, n_inputs), 4 * n_leaves * n_trees)
+    sums: Array = map_row_blocks(apply_to_block, X.reshape(-1, n_inputs), 4 * n_leaves * n_trees, checkpoint=True)
     return sums.reshape(*X.shape[:-1], n_outputs) * (_LEAF_GAIN / n_trees**0.5)
 
 

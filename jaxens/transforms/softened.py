@@ -112,11 +112,7 @@ def _is_tree(learner: Learner) -> bool:
 
 def _in_row_blocks(predict: Callable[[Array], Array], params: PyTree, X: Array) -> Array:
     """`predict(X)`, such that a gradient keeps what the members and transforms computed for one block at a time."""
-
-    def predict_block(block: Array) -> Array:
-        return predict(block) if len(block) == len(X) else jax.checkpoint(predict)(block)
-
-    return map_row_blocks(predict_block, X, _count_tests(params))
+    return map_row_blocks(predict, X, _count_tests(params), checkpoint=True)
 
 
 def _count_tests(params: PyTree) -> int:
