@@ -121,7 +121,8 @@ def _fold_of_each_row(key: Array, model: Any, data: Data, group_codes: Array | N
     source = lax.cummin(jnp.where(has_weight, row, last_with_weight), reverse=True)
     if group_codes is not None:
         in_group = jnp.full_like(row, -1).at[group_codes].max(jnp.where(has_weight, row, -1))[group_codes]
-        source = jnp.where(in_group >= 0, in_group, source)
+        earliest = jnp.full_like(row, len(row)).at[group_codes].min(source)[group_codes]
+        source = jnp.where(in_group >= 0, in_group, earliest)
     return folds[source]
 
 

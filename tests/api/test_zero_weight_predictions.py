@@ -38,6 +38,12 @@ def test_no_row_is_predicted_from_its_own_group():
     assert (np.abs(predictions - groups) >= 1).all()
 
 
+def test_a_group_with_no_weight_stays_in_one_fold():
+    groups = np.arange(60) % 10
+    predictions = predict_all(je.constant(), X, y, groups=groups, weights=groups > 3, folds=3)
+    assert (predictions.reshape(6, 10) == predictions[None, :10]).all()
+
+
 def test_forward_folds_never_predict_from_the_future():
     time = np.arange(60.0)
     predictions = predict_all(je.tree(), time[:, None], time, folds=je.sampling.forward_folds(n_folds=5))
