@@ -351,7 +351,7 @@ def _require_some_out_of_bag(weights: Array) -> None:
     if not is_traced(weights) and not np.asarray(weights).any():
         raise ValueError(
             "no row is out of bag: the members must leave rows out, as in bagging or random_forest, before "
-            "anything reads the targets, and the model must not have been refitted"
+            "anything reads the targets"
         )
 
 

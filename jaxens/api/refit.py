@@ -18,7 +18,7 @@ from jaxens.core.keys import as_threefry
 from jaxens.core.learner import layers
 from jaxens.core.pytree import PyTree, brief, is_staged, is_traced
 from jaxens.data.assemble import training_data
-from jaxens.data.infer import warn_if_schema_merges
+from jaxens.data.infer import infer_target_shift, warn_if_schema_merges
 from jaxens.data.remember import remember_digits
 from jaxens.data.rows import RawRows, Rows
 from jaxens.data.schema import Schema
@@ -71,6 +71,8 @@ def refit(
 def _refit(key: Array, model: Model, raw: RawRows) -> Model:
     schema, loss = model._schema, model.loss
     rows = read_warm_start_rows(schema.table, raw)
+    if schema.target_shift is not None and not any(layer._refit_keeps_scores for layer in layers(model.learner)):
+        schema = schema.replace(target_shift=infer_target_shift(model.learner, loss, rows))
     data, data_valid = training_data(schema, loss, rows, None, pad=_may_pad(key, model, rows))
     learner, data = without_names(model.learner, data, schema.table)
 
@@ -84,7 +86,7 @@ def _refit(key: Array, model: Model, raw: RawRows) -> Model:
     return model.replace(
         params=params,
         valid=jnp.logical_and(model.valid, data_valid),
-        _schema=_with_new_targets(model, rows),
+        _schema=_with_new_targets(schema, model, rows),
         _seen_rows=with_refit_rows(model._seen_rows, data, rows),
     )
 
@@ -98,9 +100,8 @@ def _may_pad(key: Array, model: Model, rows: Rows) -> bool:
     return may_pad(model.learner, model.loss, rows.n_rows, has_validation=False, earlier_params=None)
 
 
-def _with_new_targets(model: Model, rows: Rows) -> Schema:
+def _with_new_targets(schema: Schema, model: Model, rows: Rows) -> Schema:
     """The schema, with the digits of these targets in place of the former ones."""
-    schema = model._schema
     if schema.exact_targets is None:
         return schema
     blank = schema.replace(exact_targets=None)

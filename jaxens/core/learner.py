@@ -121,6 +121,11 @@ class Learner(Spec, abc.ABC):
         """For `refit`: parameters for these rows, of the structure and shapes of `params`. By default, a new fit."""
         return self.fit(key, prepare(self, data), data, loss)
 
+    @property
+    def _refit_keeps_scores(self) -> bool:
+        """Whether `_refit` goes on from the former scores, so that the targets must keep their origin."""
+        return False
+
     def _leaf_indices(self, params: PyTree, X: Array) -> Array:
         """For `leaf_indices`: (trees, rows)."""
         raise TypeError(

@@ -76,20 +76,21 @@ def infer_schema(learner: Learner, loss: Any, table: Table, rows: Rows) -> tuple
         warn_if_unsavable("class labels", classes.labels)
 
     # Only host arrays are shifted: on a device, the digits are already lost.
-    is_counted = may_have_weight(has_weight)
-    allows_shifts = learner.capabilities.allows_shifts
     if isinstance(rows.X, np.ndarray):
-        X_shift = feature_shift(rows.X, is_counted, allows_shifts, table)
+        X_shift = feature_shift(rows.X, may_have_weight(has_weight), learner.capabilities.allows_shifts, table)
     else:
         X_shift = Shift.to(np.zeros(rows.X.shape[1:]))
+    return Schema(X_shift, infer_target_shift(learner, loss, rows), classes, table), loss
+
+
+def infer_target_shift(learner: Learner, loss: Loss, rows: Rows) -> Shift | None:
+    is_counted, allows_shifts = may_have_weight(rows.weights.is_positive), learner.capabilities.allows_shifts
     if not loss.traits.translation_invariant:
-        y_shift = None
         _warn_if_unshifted_targets_merge(loss, rows, is_counted)
-    elif isinstance(rows.y, np.ndarray) and (allows_shifts or rows.y.dtype != jnp.result_type(float)):
-        y_shift = target_shift(targets_less_offset(loss, rows), is_counted, allows_shifts)
-    else:
-        y_shift = Shift.to(np.zeros(rows.y.shape[1:]))
-    return Schema(X_shift, y_shift, classes, table), loss
+        return None
+    if isinstance(rows.y, np.ndarray) and (allows_shifts or rows.y.dtype != jnp.result_type(float)):
+        return target_shift(targets_less_offset(loss, rows), is_counted, allows_shifts)
+    return Shift.to(np.zeros(rows.y.shape[1:]))
 
 
 def warn_if_schema_merges(schema: Schema, loss: Loss, rows: Rows) -> None:
@@ -101,8 +102,11 @@ def warn_if_schema_merges(schema: Schema, loss: Loss, rows: Rows) -> None:
         warn_if_features_merge(rows.X, is_counted, schema.feature_shift, schema.table)
     if schema.target_shift is None:
         _warn_if_unshifted_targets_merge(loss, rows, is_counted)
+    elif (origin := schema.target_shift.origin).any() and is_addressable(rows.y):
+        targets = np.asarray(targets_less_offset(loss, rows), float)
+        warn_if_targets_merge(targets - origin, is_counted, "fit a new model, whose origin would suit these targets")
     elif isinstance(rows.y, np.ndarray) and rows.y.dtype != jnp.result_type(float):
-        warn_if_targets_merge(targets_less_offset(loss, rows) - schema.target_shift.origin, is_counted)
+        warn_if_targets_merge(targets_less_offset(loss, rows), is_counted)
 
 
 def _warn_if_unshifted_targets_merge(loss: Loss, rows: Rows, is_counted: np.ndarray) -> None:

@@ -18,6 +18,7 @@ _COLUMNS_AT_ONCE = 16
 # Fractions that differ by less than this share of their column's range are meant to be equal.
 _ARITHMETIC_ERROR = 1e-10
 _RESCALE = "centre or rescale X, or set jax_enable_x64"
+_RESCALE_TARGETS = "centre or rescale y, or set jax_enable_x64"
 # Targets are shifted if their median is more than this many mean absolute deviations from 0.
 FAR_FROM_ZERO = 4096
 
@@ -142,7 +143,7 @@ def target_shift(y: np.ndarray, has_weight: np.ndarray, may_shift: bool) -> Shif
     return Shift.to(origin)
 
 
-def warn_if_targets_merge(y: np.ndarray, has_weight: np.ndarray) -> None:
+def warn_if_targets_merge(y: np.ndarray, has_weight: np.ndarray, advice: str = _RESCALE_TARGETS) -> None:
     """For targets as they go to the device, judged column by column on a sample of the rows."""
     dtype = jnp.result_type(float)
     if y.dtype.kind not in "iuf" or np.can_cast(y.dtype, dtype):
@@ -156,7 +157,7 @@ def warn_if_targets_merge(y: np.ndarray, has_weight: np.ndarray) -> None:
             error, spread = abs(_rounded(distinct) - distinct).max(), abs(distinct - distinct.mean()).mean()
             is_coarse = 4 * np.spacing(abs(distinct).max()) < spread < FAR_FROM_ZERO * error < np.inf
             if is_coarse and _count_distinct_after_rounding(distinct) <= len(distinct) / 2:
-                warn(f"centre or rescale y, or set jax_enable_x64: {dtype} merges most of the distinct values in y")
+                warn(f"{advice}: {dtype} merges most of the distinct values in y")
                 return
 
 

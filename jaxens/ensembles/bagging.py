@@ -19,7 +19,7 @@ from jaxens.core.loss import Loss, pools_by_mean
 from jaxens.core.mesh import by_member
 from jaxens.core.numerics.arrays import per_row, take
 from jaxens.core.programs import bounded_jit
-from jaxens.core.pytree import PyTree, count_bytes, static
+from jaxens.core.pytree import PyTree, count_bytes, is_addressable, static
 from jaxens.core.refitting import Refitting
 from jaxens.core.row_records import RowRecords, first_entries
 from jaxens.ensembles import aggregation
@@ -176,8 +176,10 @@ class Replicate(HomogeneousEnsemble, Bagged):
         return MemberStack(self.learner, params.members, params.member_weights, self.combine)
 
     def bags(self, params: FittedMembers, n_rows: int, length: int) -> Array:
-        if params.n_rows == 0:
-            raise ValueError("an imported forest does not know which rows its trees saw, so none is out of bag")
+        if is_addressable(params.in_bag) and np.asarray(params.in_bag).min() == _ALL_IN_BAG:
+            raise ValueError(
+                "no row is out of bag: every member may have seen them all, as in a refitted or an imported forest"
+            )
         if n_rows != params.n_rows:
             raise ValueError(f"X must be the {params.n_rows} training rows, in their order, but has {n_rows} rows")
         if length == n_rows:

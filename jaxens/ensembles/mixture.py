@@ -74,6 +74,7 @@ class MixtureOfExperts(Committee, SteppedLearner, Gated, MayUndoConstraints):
     n_starts: int = static(default=4)
 
     steps_are_independent = True
+    _refit_keeps_scores = True
 
     @property
     def capabilities(self) -> Capabilities:

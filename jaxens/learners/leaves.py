@@ -77,15 +77,19 @@ def fit_leaves(data: Data, loss: Loss, leaf: Array, n_leaves: int, l2: Array) ->
     return Leaves(_shrink_to_overall_prediction(loss, values, weights, l2), weights, curvatures)
 
 
-def refit_leaves(tree: FittedTree, data: Data, loss: Loss, leaf: Array, l2: Array) -> FittedTree:
+def refit_leaves(tree: FittedTree, data: Data, loss: Loss, leaf: Array, l2: Array, min_weight: Array) -> FittedTree:
     """`tree` with its leaves fitted to these rows. Nothing of the former leaves is kept but which of them exist.
 
     One that no row reaches takes no step in a boosting round. Otherwise it gets the mean prediction under its nearest
-    ancestor that has rows.
+    ancestor that has rows. Under a loss that needs many rows, one below `min_weight` is shrunk as by one more.
     """
     values, weights, curvatures = fit_leaves(data, loss, leaf, len(tree.leaf_weights), l2)
     is_empty = (weights == 0) & (tree.leaf_weights > 0)
     if data.line_search is None:
+        if loss.min_leaf_weight > 1:
+            # A single row would give a spread of 0.
+            is_thin = weights < jnp.minimum(min_weight, loss.min_leaf_weight) * (1 - 1e-6)
+            values = _shrink_to_overall_prediction(loss, values, weights, is_thin.astype(float))
         ancestry = Ancestry.of(tree)
         columns = jnp.column_stack([jnp.ones_like(weights), values.reshape(len(values), -1)])
         sums = ancestry.subtree_sums(weighted(columns, weights))

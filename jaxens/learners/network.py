@@ -102,6 +102,7 @@ class BaseNetwork(ScoreLearner, SteppedLearner, StopsEarly):
     earlier: FittedNetwork | None = None
 
     min_validation_rows = 10
+    _refit_keeps_scores = True
 
     @property
     def capabilities(self) -> Capabilities:

@@ -16,7 +16,7 @@ from jaxens.core.numerics.arrays import take
 from jaxens.core.numerics.scaling import Missingness, Scaler
 from jaxens.core.pytree import Struct, static
 from jaxens.core.settings import FeatureCount
-from jaxens.learners.leaves import check_leaf_values, refit_leaves
+from jaxens.learners.leaves import check_leaf_values
 from jaxens.learners.tree import BaseTree, check_feature_matrix, fields_of, tree
 from jaxens.trees.binning import Bins, bin_features
 from jaxens.trees.nodes import FittedTree
@@ -85,7 +85,7 @@ class ObliqueTree(BaseTree):
     def _refit(self, key: Array, params: FittedOblique, data: Data, loss: Loss) -> FittedOblique:
         data, loss = data.uncoupled(loss)
         leaf = params.find_leaves(lax.stop_gradient(data.X))
-        return params.replace(tree=refit_leaves(params.tree, data, loss, leaf, jnp.asarray(self.l2)))
+        return params.replace(tree=self._with_new_leaves(params.tree, leaf, data, loss))
 
     def _leaf_indices(self, params: FittedOblique, X: Array) -> Array:
         return params.find_leaves(X)[None]

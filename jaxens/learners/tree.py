@@ -96,6 +96,9 @@ class BaseTree(LeafLearner):
         leaves = fit_leaves(data, problem.loss, leaf, n_leaves, jnp.asarray(self.l2))
         return FittedTree(nodes, leaves.values, leaves.weights, leaves.curvatures), leaf
 
+    def _with_new_leaves(self, tree: FittedTree, leaf: Array, data: Data, loss: Loss) -> FittedTree:
+        return refit_leaves(tree, data, loss, leaf, jnp.asarray(self.l2), jnp.asarray(self._min_leaf_weight(loss)))
+
     def problem(self, key: Array, bins: Bins, data: Data, loss: Loss) -> Problem:
         """The grower's input: the binned rows, and the rules for splitting them."""
         rows = Row(data.y, data.offset)
@@ -224,7 +227,7 @@ class Tree(BaseTree):
 
     def _refit(self, key: Array, params: FittedTree, data: Data, loss: Loss) -> FittedTree:
         data, loss = data.uncoupled(loss)
-        fitted = refit_leaves(params, data, loss, find_leaves(params.nodes, data.X), jnp.asarray(self.l2))
+        fitted = self._with_new_leaves(params, find_leaves(params.nodes, data.X), data, loss)
         return self._constrained(fitted, data, loss)
 
     def _leaf_indices(self, params: FittedTree, X: Array) -> Array:

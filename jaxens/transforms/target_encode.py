@@ -19,7 +19,7 @@ from jaxens.core.loss import Loss
 from jaxens.core.numerics.arrays import check_indices, check_width, divide, matmul
 from jaxens.core.numerics.derivatives import gradient
 from jaxens.core.numerics.segments import Row
-from jaxens.core.numerics.sums import segment_totals, weighted
+from jaxens.core.numerics.sums import segment_totals, weighted, weighted_mean_or_zero
 from jaxens.core.programs import bounded_jit
 from jaxens.core.pytree import PyTree, Struct, static
 from jaxens.core.settings import Number
@@ -175,6 +175,9 @@ class TargetEncode(Transform, MayUndoConstraints):
 
         encode = encode_uncounted_column if MAX_LEVELS in kinds.n_levels else encode_column
         means, numbers = lax.map(encode, blank.codes(data.X))
+        if self._earlier_setup is not None:
+            factors = _scale_ratios(self._earlier_setup.state.means, means, blank.codes(data.X), data.weights)
+            means, numbers = means * factors, numbers * factors
         if loss.n_scores > 1:
             # An unused entry still adds columns, which must not tell the folds apart.
             is_used = (columns < n_features)[:, None, None]
@@ -218,6 +221,16 @@ class TargetEncode(Transform, MayUndoConstraints):
 
     def _unpack(self, params: FittedTargetEncode) -> FittedTransform:
         return FittedTransform(params.encoding, params.params, uses_targets=params.encoding is not None)
+
+
+def _scale_ratios(former: Array, means: Array, codes: Array, weights: Array) -> Array:
+    """(columns, 1, scores): what gives a refit's numbers the size of the `former` ones, which set the thresholds."""
+
+    def size(table: Array) -> Array:
+        of_rows = jnp.take_along_axis(table, codes[..., None], 1).swapaxes(0, 1)
+        return weighted_mean_or_zero(jnp.abs(of_rows), weights)[:, None]
+
+    return jnp.where(size(former) > 0, divide(size(former), size(means)), 1)
 
 
 def _count_levels(codes: Array) -> Array:

@@ -161,9 +161,9 @@ def test_a_stack_does_not_trust_splits_that_saw_the_rows():
 
 
 def test_no_row_counts_as_held_out_afterwards():
-    forest = je.refit(KEY, fit(je.random_forest(n_members=3), X, y), X, y + 1)
-    with pytest.raises(ValueError, match="must not have been refitted"):
-        je.oob_predict(forest, X)
+    forest = je.refit(KEY, fit(je.random_forest(n_members=3), X, y), NEW_X, NEW_Y)
+    with pytest.raises(ValueError, match=r"no row is out of bag.*refitted"):
+        je.oob_evaluate(forest, NEW_X, NEW_Y)
     booster = je.refit(KEY, fit(je.boosting(je.stump(), n_rounds=3), X, y), NEW_X, NEW_Y)
     for rows in (X, y), (NEW_X, NEW_Y):
         with pytest.warns(UserWarning, match="was trained on"):
@@ -235,3 +235,21 @@ def test_refitting_and_softening_commute(learner):
     refitted = je.refit(KEY, je.soften(model, temperature=0.3), NEW_X, NEW_Y)
     expected = je.soften(je.refit(KEY, model, NEW_X, NEW_Y), temperature=0.3)
     np.testing.assert_allclose(refitted(X), expected(X), atol=1e-5)
+
+
+def test_the_targets_may_move_far_from_those_of_the_first_fit():
+    learner = je.boosting(je.stump(), n_rounds=5)
+    near, far = fit(learner, X, y), fit(learner, X, y.astype(float) + 1e9)
+    np.testing.assert_allclose(je.refit(KEY, far, X, jnp.asarray(y))(X), near(X), atol=1e-5)
+    np.testing.assert_allclose(je.refit(KEY, near, X, y.astype(float) + 1e9)(X) - 1e9, near(X), atol=1e-5)
+    network = fit(je.mlp(hidden=(), n_epochs=1), X, y.astype(float) + 1e9)
+    with pytest.warns(UserWarning, match="fit a new model, whose origin"):
+        je.refit(KEY, network, X, jnp.asarray(y))
+
+
+def test_target_encoding_follows_the_scale_of_the_new_targets():
+    rng = np.random.default_rng(0)
+    codes = rng.integers(40, size=(300, 1))
+    targets = rng.normal(size=40)[codes[:, 0]] + 0.1 * y
+    model = fit(je.target_encode(je.tree(max_depth=3), categorical=[0]), codes, targets)
+    np.testing.assert_allclose(100 * je.refit(KEY, model, codes, targets / 100)(codes), model(codes), atol=1e-4)

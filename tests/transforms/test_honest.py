@@ -75,3 +75,9 @@ def test_what_would_not_be_honest_is_refused():
     learner = je.honest(je.boosting(je.stump(), n_rounds=2))
     with pytest.raises(TypeError, match="put honest inside"):
         je.fit(KEY, learner, X, y, init=fit(learner, X, y))
+
+
+def test_a_leaf_with_one_row_does_not_predict_a_spread_of_0():
+    model = fit(je.honest(je.tree(), fraction=0.8), *regression(1000), loss=je.losses.normal())
+    assert (np.asarray(model.params.leaf_weights) == 1).any()
+    assert je.evaluate(model, X, y) < je.evaluate(fit(je.constant(), X, y, loss=je.losses.normal()), X, y)

@@ -160,6 +160,10 @@ class Boosting(HomogeneousEnsemble, Staged, StopsEarly):
         boost = boost_scores_together if is_joint else boost_scores_in_turn
         return boost(key, inputs, _datasets(data), scores)
 
+    @property
+    def _refit_keeps_scores(self) -> bool:
+        return self.keeps_start
+
     def _refit(self, key: Array, params: FittedRounds, data: Data, loss: Loss) -> FittedRounds:
         """The rounds that predict are run again, on all the rows."""
         rounds_key = jax.random.fold_in(key, 1)
