@@ -105,7 +105,7 @@ def _read_histogram_booster(booster: Any, names: tuple[Any, ...] | None) -> Sour
         encoder.categories_ = [np.arange(len(levels)) for levels in encoder.categories_]
     parsed = _parse(booster, _preprocessor=preprocessor)
     return Source(
-        trees=read_trees(parsed),
+        trees=list(map(_without_nan_thresholds, read_trees(parsed))),
         loss=loss,
         classes=classes,
         names=names,
@@ -168,6 +168,19 @@ def _tree_settings(tree: Any) -> dict[str, Any]:
         "min_leaf_weight": min_rows if min_rows >= 1 else min_rows * tree.tree_.weighted_n_node_samples[0],
         "max_features": None if tree.max_features_ >= tree.n_features_in_ else int(tree.max_features_),
     }
+
+
+def _without_nan_thresholds(tree: SourceTree) -> SourceTree:
+    """Between two infinite training values the threshold is NaN, which sends every number right."""
+    is_nan = np.isnan(tree.threshold)
+    is_nan[list(tree.code_sets)] = False
+    return dataclasses.replace(
+        tree,
+        left=np.where(is_nan, tree.right, tree.left),
+        right=np.where(is_nan, tree.left, tree.right),
+        threshold=np.where(is_nan, np.inf, tree.threshold),
+        missing_right=tree.missing_right ^ is_nan,
+    )
 
 
 def _with_missing_to_heavier_child(tree: SourceTree) -> SourceTree:

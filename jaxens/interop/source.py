@@ -123,7 +123,7 @@ def _read_tree(accessor: Any, n_outputs: int) -> SourceTree:
 
     # `x < t` is `x <= ` the number before `t`.
     threshold = field("threshold", float)
-    threshold = np.where(field("cmp") == _LESS_THAN, np.nextafter(threshold, -np.inf), threshold)
+    np.nextafter(threshold, -np.inf, out=threshold, where=field("cmp") == _LESS_THAN)
 
     codes, begin, end = field("category_list"), field("category_list_begin"), field("category_list_end")
     listed_right = field("category_list_right_child", bool)

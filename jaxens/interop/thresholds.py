@@ -51,7 +51,8 @@ def _from_float64(thresholds: np.ndarray, origin: float, splits_at_values: bool)
     rounded = np.minimum(feature(thresholds), _before(feature(_after(_floor32(thresholds)))))
     if splits_at_values:
         # If the data was float64, a training row lies on the threshold, and it matters more.
-        rounded = np.where(thresholds.view(np.int64) & _LOW_BITS, feature(thresholds), rounded)
+        is_value = (thresholds.view(np.int64) & _LOW_BITS != 0) & (thresholds < _FLOAT32.max)
+        rounded = np.where(is_value, feature(thresholds), rounded)
     # Float64 data such as 0.1 and 0.3 gives a threshold within an error of 0.2, which new rows often hold. There the
     # decimal decides, and not the float32 number nearest to it. Float32 data gives no such threshold.
     decimals = np.array([float(f"{threshold:.{_MIDPOINT_DIGITS}g}") for threshold in thresholds])

@@ -289,6 +289,17 @@ def test_infinities_stay_apart_from_missing_values(library):
     assert_same(source, np.resize([np.inf, -np.inf, np.nan, 3e38, 0], (N, 1)))
 
 
+@pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")  # from the binning in scikit-learn
+@pytest.mark.parametrize("library", ["lightgbm", "histogram"])
+@pytest.mark.parametrize("column", ["normal", "integers"])
+def test_infinities_in_the_training_rows_keep_their_leaves(library, column):
+    rows = np.concatenate([np.resize([np.inf, -np.inf, np.nan], (150, 1)), COLUMNS[column]])
+    source = MAKERS[library]().fit(rows, np.nan_to_num(rows[:, 0], nan=20, posinf=9, neginf=-9))
+    with np.errstate(over="raise", invalid="raise"):
+        model = je.import_model(source)
+    assert_same(source, rows, model)
+
+
 # Columns
 
 
