@@ -47,6 +47,8 @@ def import_model(source: Any, *, X: Any = None) -> Model:
 
 
 def _read(source: Any, frame: Any) -> Source:
+    if isinstance(source, str) and source.startswith(("tree\n", "tree\r\n", '{"', "{\n")):
+        raise ValueError("source is the text of a model: pass the Booster itself, or the path of a file that it saved")
     if isinstance(source, str | os.PathLike):
         return _read_file(Path(source).expanduser(), frame)
     libraries = _libraries_of(source)

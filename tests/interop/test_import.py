@@ -572,6 +572,13 @@ def test_other_types_are_refused(source):
         je.import_model(source)
 
 
+def test_the_text_of_a_model_is_not_taken_for_a_path():
+    json = xgboost().fit(X, SIGNAL).get_booster().save_raw("json").decode()
+    for text in json, lightgbm().fit(X, SIGNAL).booster_.model_to_string():
+        with pytest.raises(ValueError, match="is the text of a model"):
+            je.import_model(text)
+
+
 def test_x_must_be_a_frame():
     with pytest.raises(TypeError, match="X must be a pandas data frame"):
         je.import_model(lightgbm(), X=X)
