@@ -59,7 +59,11 @@ def _read(booster: Any, frame: Any) -> Source:
         raise unsupported("a booster without trees", "train it for at least one round")
     # Both the text and the dump end at the best iteration, as `predict` does. The copy has every parameter under its
     # main name, and the dump has what treelite drops.
-    text, dump = booster.model_to_string(), booster.dump_model()
+    try:
+        text, dump = booster.model_to_string(), booster.dump_model()
+    except RecursionError:
+        reason = "it is too deep for Python to read LightGBM's dump. Limit max_depth, or raise sys.setrecursionlimit."
+        raise unsupported("one of this booster's trees", reason) from None
     params = lightgbm.Booster(model_str=text).params
     if "\nis_linear=1\n" in text:
         raise unsupported("LightGBM's linear trees (linear_tree=True)", "their leaves are not constants")

@@ -579,6 +579,17 @@ def test_the_text_of_a_model_is_not_taken_for_a_path():
             je.import_model(text)
 
 
+def test_a_tree_too_deep_to_dump_is_refused(monkeypatch):
+    # The depth at which the JSON parser gives up depends on the version of Python.
+    def dump_model(self):
+        raise RecursionError
+
+    source = lightgbm().fit(X, SIGNAL)
+    monkeypatch.setattr(lgb.Booster, "dump_model", dump_model)
+    with pytest.raises(ValueError, match=r"cannot import .*too deep"):
+        je.import_model(source)
+
+
 def test_x_must_be_a_frame():
     with pytest.raises(TypeError, match="X must be a pandas data frame"):
         je.import_model(lightgbm(), X=X)
