@@ -26,8 +26,6 @@ from jaxens.trees.nodes import FittedTree
 
 
 def assemble_model(source: Source) -> Model:
-    if not source.trees:
-        raise unsupported("a booster without trees", "train it for at least one round")
     loss, table = source.loss, table_of(source.names, source.categories)
     trees, origins, depth = stack_trees(source)
     target_shift = None

@@ -10,7 +10,7 @@ import numpy as np
 from jaxens import losses
 from jaxens.core.extras import needing
 from jaxens.core.loss import Loss
-from jaxens.interop.source import Categories, Source, SourceTree, listed_codes, read_trees, unsupported
+from jaxens.interop.source import Categories, Source, SourceTree, listed_codes, read_trees, require_trees, unsupported
 from jaxens.interop.source_columns import PASS_FRAME, column_names, frame_levels
 
 # LightGBM reads any value of at most this size as 0.
@@ -55,8 +55,7 @@ def _read(booster: Any, frame: Any) -> Source:
     import lightgbm
     import treelite
 
-    if booster.num_trees() == 0:
-        raise unsupported("a booster without trees", "train it for at least one round")
+    require_trees(booster.num_trees())
     # Both the text and the dump end at the best iteration, as `predict` does. The copy has every parameter under its
     # main name, and the dump has what treelite drops.
     try:

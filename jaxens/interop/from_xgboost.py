@@ -13,7 +13,7 @@ from jaxens.core.extras import needing
 from jaxens.core.kinds import MAX_LEVELS
 from jaxens.core.loss import Loss
 from jaxens.core.messages import warn
-from jaxens.interop.source import Categories, Source, SourceTree, listed_codes, read_trees, unsupported
+from jaxens.interop.source import Categories, Source, SourceTree, listed_codes, read_trees, require_trees, unsupported
 from jaxens.interop.source_columns import PASS_FRAME, column_names, frame_levels
 
 _DEFAULT_RATE = 0.3
@@ -67,8 +67,7 @@ def _read(booster: Any, frame: Any, stops_at_best: bool) -> Source:
     dart_weights = learner["gradient_booster"].get("weight_drop")
     learner["gradient_booster"] = learner["gradient_booster"].get("gbtree", learner["gradient_booster"])
     model, params = learner["gradient_booster"]["model"], _training_params(booster)
-    if not model["trees"]:
-        raise unsupported("a booster without trees", "train it for at least one round")
+    require_trees(len(model["trees"]))
     # Treelite refuses a model that has the names of its categories.
     encodings = model.pop("cats", {}).get("enc")
     parsed = treelite.frontend.from_xgboost_json(json.dumps(document))

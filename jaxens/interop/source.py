@@ -104,6 +104,11 @@ def unsupported(what: str, reason: str) -> ValueError:
     return ValueError(f"cannot import {what}: {reason}")
 
 
+def require_trees(n_trees: int) -> None:
+    if n_trees == 0:
+        raise unsupported("a booster without trees", "train it for at least one round")
+
+
 def read_trees(parsed: Any) -> list[SourceTree]:
     """The trees of a treelite model."""
     n_outputs = int(parsed.get_header_accessor().get_field("leaf_vector_shape").prod())
