@@ -335,6 +335,14 @@ def test_the_metadata_is_enough_to_encode_a_row(path):
     assert (metadata["version"], metadata["loss"], metadata["classes"]) == (1, "logistic", ["no", "yes"])
 
 
+def test_levels_that_json_lacks_are_found_by_their_text(path):
+    frame = pd.DataFrame({"band": pd.cut(np.arange(9), 3)})
+    model = fit(je.constant(), frame, np.arange(9.0))
+    (column,) = exported(model, path)[1]["columns"]
+    values = dict(zip(column["levels"], column["values"], strict=True))
+    np.testing.assert_array_equal([[values[str(band)]] for band in frame.band], je.encode(model, frame))
+
+
 def test_any_name_level_or_label_fits_in_the_metadata(path):
     texts, days = ['"}\n\0', "1", "\ud800", "NaN"], [datetime.date(2024, 1, day) for day in (1, 2)]
     frame = pd.DataFrame({"X": pd.Series(texts, dtype=object), ("a", 1): 0.0, 7: 1.0})
