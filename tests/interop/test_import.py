@@ -405,6 +405,13 @@ def test_positions_are_not_names(library):
     assert assert_same(MAKERS[library]().fit(frame, EFFECT), frame).feature_names is None
 
 
+@pytest.mark.parametrize("library", ["lightgbm", "xgboost"])
+def test_a_frame_restores_integer_names(library):
+    frame = FRAME.set_axis(range(1, 5), axis=1)
+    source = MAKERS[library]().fit(frame, EFFECT)
+    assert assert_same(source, frame, je.import_model(source, X=frame)).feature_names == (1, 2, 3, 4)
+
+
 def test_a_frame_restores_the_categories_that_xgboost_garbled():
     frame = FRAME.assign(colour=FRAME.colour.cat.rename_categories({"unused": "žlutá"}))
     source = xgboost().fit(frame, EFFECT)
