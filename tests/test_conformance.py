@@ -44,7 +44,7 @@ CASES = {
     "subsample": (lambda rate: je.subsample(ridge, fraction=rate), losses.squared_error()),
     "subspace": (lambda rate: je.subspace(je.stump(l2=rate), max_features=2), losses.squared_error()),
     "forest": (lambda rate: je.random_forest(n_members=3, min_leaf_weight=5 * rate), losses.logistic()),
-    "honest": (lambda rate: je.bagging(je.honest(je.tree(), fraction=rate), n_members=2), losses.logistic()),
+    "honest": (lambda rate: je.bagging(je.honest(je.tree(), fraction=rate / 2), n_members=2), losses.logistic()),
     "extra-trees": (lambda rate: je.extra_trees(n_members=3, max_depth=2, combine="vote"), losses.softmax(3)),
     "boosting": (
         lambda rate: je.gradient_boosting(n_rounds=4, learning_rate=rate, max_depth=2, patience=2),
