@@ -13,7 +13,10 @@ from sklearn.linear_model import LinearRegression
 
 import jaxens as je
 
+# Newer releases of XGBoost say so of dart and gblinear, whose models people still have.
+pytestmark = pytest.mark.filterwarnings("ignore:.*booster=.* is deprecated:UserWarning")
 KEY = jax.random.key(0)
+XGBOOST_VERSION = tuple(map(int, xgb.__version__.split(".")[:2]))
 N = 512
 RNG = np.random.default_rng(0)
 COMPLETE = RNG.normal(size=(N, 4))
@@ -101,7 +104,7 @@ CASES = {
     "xgboost-dart": (xgboost(booster="dart", rate_drop=0.5), "real"),
     "xgboost-pruned": (xgboost(tree_method="exact", gamma=20, enable_categorical=False), "real"),
     "xgboost-parallel": (xgboost(xgb.XGBClassifier, num_parallel_tree=3, subsample=0.5), "classes"),
-    "xgboost-forest": (xgboost(xgb.XGBRFRegressor), "real"),
+    "xgboost-forest": (xgboost(n_estimators=1, num_parallel_tree=6, learning_rate=1, subsample=0.8), "real"),
     "xgboost-outputs": (xgboost(), "pair"),
     "xgboost-joint": (xgboost(multi_strategy="multi_output_tree"), "pair"),
     "xgboost-joint-parallel": (xgboost(multi_strategy="multi_output_tree", num_parallel_tree=2), "pair"),
@@ -554,7 +557,12 @@ def squared_error_objective(y, scores):
         (xgboost(n_estimators=0), SIGNAL, "without trees"),
         (xgboost(objective="reg:pseudohubererror"), SIGNAL, "pseudohuber"),
         (xgboost(objective=squared_error_objective), SIGNAL, "custom objective"),
-        (xgboost(objective="reg:quantileerror", quantile_alpha=[0.8, 0.2]), SIGNAL, "must increase"),
+        pytest.param(
+            xgboost(objective="reg:quantileerror", quantile_alpha=[0.8, 0.2]),
+            SIGNAL,
+            "must increase",
+            marks=pytest.mark.skipif(XGBOOST_VERSION >= (3, 3), reason="XGBoost itself refuses to train it"),
+        ),
         (xgboost(xgb.XGBClassifier), TARGETS["pair"] > 0, "2 targets"),
         (classic(ensemble.RandomForestClassifier), TARGETS["pair"] > 0, "several outputs"),
         (classic(ensemble.RandomForestClassifier), np.ones(N), "one class"),
