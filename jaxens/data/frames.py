@@ -50,7 +50,8 @@ def read_frame(name: str, X: Any, wanted: Sequence[Any] | None = None) -> dict[A
     names, read = _open(name, X, wanted)
     present = dict(zip(names, names, strict=True))
     if absent := [column for column in wanted or () if column not in present]:
-        name_of = {comparable_name(each): each for each in names if each not in (wanted or ())}
+        taken = set(wanted or ())
+        name_of = {comparable_name(each): each for each in names if each not in taken}
         present |= {each: name_of[comparable_name(each)] for each in absent if comparable_name(each) in name_of}
         if absent := [column for column in absent if column not in present]:
             raise ValueError(f"{name} lacks the columns {listed(absent)}")
