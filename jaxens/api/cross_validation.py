@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxens.api.fit import checked_key, fit
+from jaxens.api.fit import fit
 from jaxens.api.model import Model, checked_model, placeholder_row, postprocess, predictor, query_for, require_part
 from jaxens.api.precision import in_model_precision
 from jaxens.core import checks
 from jaxens.core.checks import ArrayLike
 from jaxens.core.data import Data
 from jaxens.core.interfaces import CrossValidated
-from jaxens.core.keys import as_threefry
+from jaxens.core.keys import checked_key
 from jaxens.core.learner import Learner
 from jaxens.core.loss import Loss, add_offset
 from jaxens.core.messages import warn
@@ -90,7 +90,7 @@ def cross_val_predict(
     include_zero_weight = flag("include_zero_weight", include_zero_weight)
     model = fit(key, in_folds, X, y, loss=loss, weights=weights, offset=offset, groups=groups, progress=progress)
     if include_zero_weight and weights is not None:
-        return _predict_every_row(as_threefry(checked_key(key)), model, RawRows(X, y, weights, offset, groups))
+        return _predict_every_row(checked_key(key), model, RawRows(X, y, weights, offset, groups))
     return _held_out(model, X)
 
 

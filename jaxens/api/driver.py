@@ -198,13 +198,15 @@ def _fit(learner: Learner, key: Array, prepared: PyTree, data: Data, loss: Loss)
 
 
 def _fit_on_mesh(learner: Learner, key: Array, data: Data, loss: Loss) -> PyTree:
-    params = learner.fit(key, prepare(learner, data), data, loss)
-    return jax.tree.map(partial(current_layout.value.place, whole=True), params)
+    return _on_every_device(learner.fit(key, prepare(learner, data), data, loss))
 
 
 @bounded_jit
 def _refit(learner: Learner, key: Array, params: PyTree, data: Data, loss: Loss) -> PyTree:
-    params = refit_params(learner, key, params, data, loss)
+    return _on_every_device(refit_params(learner, key, params, data, loss))
+
+
+def _on_every_device(params: PyTree) -> PyTree:
     layout = current_layout.value
     return params if layout is None else jax.tree.map(partial(layout.place, whole=True), params)
 

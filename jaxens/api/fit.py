@@ -21,9 +21,9 @@ from jaxens.api.seen_rows import check_frozen_members, frozen_models, track_rows
 from jaxens.core.checks import ArrayLike, Validity
 from jaxens.core.constraints import warn_if_constraints_are_undone
 from jaxens.core.data import Data
-from jaxens.core.keys import as_threefry
+from jaxens.core.keys import checked_key
 from jaxens.core.kinds import MAX_LEVELS
-from jaxens.core.learner import Learner, checked_learner, layers, warm_start
+from jaxens.core.learner import Learner, check_honours_offset, checked_learner, layers, warm_start
 from jaxens.core.likelihood import Likelihood
 from jaxens.core.loss import Loss, search_start
 from jaxens.core.mesh import current_layout
@@ -31,7 +31,7 @@ from jaxens.core.messages import warn
 from jaxens.core.numerics.derivatives import gradient
 from jaxens.core.numerics.segments import Row, sum_over_all
 from jaxens.core.programs import bounded_jit, flat_jit
-from jaxens.core.pytree import PyTree, brief, is_addressable, is_staged, is_traced
+from jaxens.core.pytree import PyTree, is_addressable, is_staged, is_traced
 from jaxens.core.settings import flag
 from jaxens.data.aliases import aliased_kinds, aliased_learner, has_only_built_in_layers
 from jaxens.data.assemble import on_device, training_data
@@ -92,10 +92,9 @@ def fit(
         >>> je.predict_labels(model, [[1.0], [6.0]]).tolist()
         ['low', 'high']
     """
-    key = as_threefry(checked_key(key))
+    key = checked_key(key)
     learner, progress = checked_learner(learner), flag("progress", progress)
-    if offset is not None and not learner.capabilities.honours_offset:
-        raise ValueError(f"{brief(learner)} cannot honour an offset")
+    check_honours_offset(learner, offset)
     if init is not None and not isinstance(init, Model):
         raise TypeError(f"init must be a model that fit returned, got {type(init).__name__}")
     raw = RawRows(X, y, weights, offset, groups)
@@ -245,19 +244,6 @@ def _warn_about_rare_levels(learner: Learner, schema: Schema) -> None:
                 f"column {name!r} has {len(levels):,} levels, but only the {MAX_LEVELS} commonest count. "
                 "To use them all, fit target_encode(learner). Drop an id, and give free text to a vectoriser."
             )
-
-
-def checked_key(key: Any) -> Array:
-    """A typed key. A raw one, from `jax.random.PRNGKey`, is wrapped."""
-    dtype = getattr(key, "dtype", None)
-    shape = getattr(key, "shape", None)
-    if dtype == np.uint32 and shape is not None and len(shape) == 1:
-        return jax.random.wrap_key_data(key)
-    if dtype is None or shape != () or not jnp.issubdtype(dtype, jax.dtypes.prng_key):
-        raise TypeError(
-            f"key must be one random key, such as jax.random.key(0), got {type(key).__name__} {shape or ''}"
-        )
-    return key
 
 
 @bounded_jit

@@ -5,7 +5,7 @@ import numpy as np
 from jax import Array
 
 from jaxens.api.driver import run_refit
-from jaxens.api.fit import checked_key, without_names
+from jaxens.api.fit import without_names
 from jaxens.api.ignored_columns import warn_if_columns_stay_ignored
 from jaxens.api.model import Model, checked_model
 from jaxens.api.padded_fit import may_pad
@@ -14,9 +14,9 @@ from jaxens.api.precision import precision_of
 from jaxens.api.seen_rows import check_frozen_members, with_refit_rows
 from jaxens.core.checks import ArrayLike
 from jaxens.core.interfaces import LeafQuantiles
-from jaxens.core.keys import as_threefry
-from jaxens.core.learner import layers
-from jaxens.core.pytree import PyTree, brief, is_staged, is_traced
+from jaxens.core.keys import checked_key
+from jaxens.core.learner import check_honours_offset, layers
+from jaxens.core.pytree import PyTree, is_staged, is_traced
 from jaxens.data.assemble import training_data
 from jaxens.data.infer import infer_target_shift, warn_if_schema_merges
 from jaxens.data.remember import remember_digits
@@ -60,11 +60,10 @@ def refit(
         >>> je.refit(key, model, X, np.array([9.0, 1.0, 2.0, 4.0]))(X).tolist()
         [5.0, 5.0, 3.0, 3.0]
     """
-    key = as_threefry(checked_key(key))
-    if offset is not None and not checked_model(model).learner.capabilities.honours_offset:
-        raise ValueError(f"{brief(model.learner)} cannot honour an offset")
+    key = checked_key(key)
+    check_honours_offset(checked_model(model).learner, offset)
     raw = RawRows(X, y, weights, offset, groups)
-    with precision_of(checked_model(model)._schema, (key, model, raw)):
+    with precision_of(model._schema, (key, model, raw)):
         return run_on(find_layout(X), _refit, key, model, raw)
 
 

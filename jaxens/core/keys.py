@@ -1,6 +1,10 @@
 """Users' random keys, as the library draws from them."""
 
+from typing import Any
+
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxens.core.programs import bounded_jit
@@ -25,3 +29,16 @@ def _converted(words: Array) -> Array:
     for word in words.ravel():
         key = jax.random.fold_in(key, word)
     return key
+
+
+def checked_key(key: Any) -> Array:
+    """A typed Threefry key. A raw one, from `jax.random.PRNGKey`, is wrapped."""
+    dtype = getattr(key, "dtype", None)
+    shape = getattr(key, "shape", None)
+    if dtype == np.uint32 and shape is not None and len(shape) == 1:
+        return as_threefry(jax.random.wrap_key_data(key))
+    if dtype is None or shape != () or not jnp.issubdtype(dtype, jax.dtypes.prng_key):
+        raise TypeError(
+            f"key must be one random key, such as jax.random.key(0), got {type(key).__name__} {shape or ''}"
+        )
+    return as_threefry(key)

@@ -226,6 +226,11 @@ def layers(learner: Learner) -> Iterator[Learner]:
                 yield from layers(inner)
 
 
+def check_honours_offset(learner: Learner, offset: Any) -> None:
+    if offset is not None and not learner.capabilities.honours_offset:
+        raise ValueError(f"{brief(learner)} cannot honour an offset")
+
+
 def checked_learner(learner: Any, name: str = "learner") -> Learner:
     if isinstance(learner, Learner):
         return learner

@@ -44,7 +44,7 @@ from jaxens.sampling._minibatches import draw_epoch
 # More epochs than this need a fit that the host can stop.
 _MAX_RECORDED_EPOCHS = 10**7
 # With Adam's state, the best epoch's copy and the gradients, each takes 20 bytes.
-_MAX_PARAMETERS = 10**9
+MAX_PARAMETERS = 10**9
 
 Init = Callable[[Array, Array], PyTree]
 Apply = Callable[[PyTree, Array], Array]
@@ -341,10 +341,10 @@ def initial_parameters(init: Init, key: Array, data: Data) -> PyTree:
 
 
 def check_parameter_count(n_parameters: int) -> None:
-    if n_parameters > _MAX_PARAMETERS:
+    if n_parameters > MAX_PARAMETERS:
         raise ValueError(
             f"use narrower layers: the network would have {n_parameters:,} parameters, "
-            f"and the limit is {_MAX_PARAMETERS:,}"
+            f"and the limit is {MAX_PARAMETERS:,}"
         )
 
 

@@ -16,7 +16,7 @@ from jaxens.core.numerics.scaling import Scaler
 from jaxens.core.pytree import brief, format_call, static
 from jaxens.core.settings import Number
 from jaxens.learners.mlp import ScaledNetwork, first_kernel, mlp
-from jaxens.learners.network import FittedNetwork
+from jaxens.learners.network import MAX_PARAMETERS, FittedNetwork
 from jaxens.learners.tree import fields_of
 from jaxens.trees.soft import sum_of_complete_trees
 
@@ -25,7 +25,6 @@ _DEPTH = 3
 # Every row visits every leaf.
 _MAX_LEAVES = 2**20
 _MAX_DEPTH = 16
-_MAX_PARAMETERS = 10**9
 # Gains on the splits and the leaves, which bring sharp splits within reach of a network's usual learning rate and `l2`.
 _SPLIT_GAIN = 10.0
 _LEAF_GAIN = 4.0
@@ -106,10 +105,10 @@ def _checked_size(n_trees: int, depth: int) -> tuple[int, int]:
 
 def _check_parameter_count(n_inputs: int, n_outputs: int, n_trees: int, depth: int) -> None:
     n_parameters = n_trees * 2**depth * (n_inputs + n_outputs)
-    if n_parameters > _MAX_PARAMETERS:
+    if n_parameters > MAX_PARAMETERS:
         raise ValueError(
             f"lower n_trees or depth: with {n_inputs:,} inputs and {n_outputs:,} outputs, the trees would have "
-            f"{n_parameters:,} parameters, and the limit is {_MAX_PARAMETERS:,}"
+            f"{n_parameters:,} parameters, and the limit is {MAX_PARAMETERS:,}"
         )
 
 

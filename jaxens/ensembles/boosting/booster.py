@@ -165,7 +165,7 @@ class Boosting(HomogeneousEnsemble, Staged, StopsEarly):
         return self.keeps_start
 
     def _refit(self, key: Array, params: FittedRounds, data: Data, loss: Loss) -> FittedRounds:
-        """The rounds that predict are run again, on all the rows."""
+        """The rounds that predict are run again, with no rows held out."""
         rounds_key = jax.random.fold_in(key, 1)
         start = params.start if self.keeps_start else data.best_constant(loss)
         # A tree's step size is its learning rate, which may have differed in a warm start or in another library.
