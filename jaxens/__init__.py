@@ -26,6 +26,7 @@ from jaxens.api.predict import (
 from jaxens.api.refit import refit
 from jaxens.api.soften import soften, trainable
 from jaxens.api.uncertainty import predict_quantiles, uncertainty
+from jaxens.automatic import auto
 from jaxens.core.capabilities import Capabilities
 from jaxens.core.data import Data
 from jaxens.core.learner import Learner
@@ -56,7 +57,6 @@ from jaxens.learners.svm import svm
 from jaxens.learners.tree import stump, tree
 from jaxens.learners.user import learner
 from jaxens.recipes import (
-    auto,
     deep_ensemble,
     extra_trees,
     gradient_boosting,
