@@ -166,6 +166,10 @@ class Loss(Spec, abc.ABC):
         """The classes or events whose proportions a holdout should keep, if there are any."""
         return None
 
+    def _metric_targets(self, y: PyTree) -> PyTree:
+        """The targets as a metric should see them, without whatever else the loss keeps in `y`."""
+        return y
+
     if not TYPE_CHECKING:
         # Hidden from mypy, so that the library itself cannot lean on the names of release 0.1.
 
