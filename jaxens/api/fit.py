@@ -70,14 +70,17 @@ def fit(
         learner: What to fit, such as `random_forest()`.
         X: A data frame, or an array of numbers of shape `(n, columns)`, with NaN for missing values.
         y: Targets, of shape `(n,)` or `(n, outputs)`. On the host, class labels may be of any type; a JAX array holds
-            codes from 0. Under a loss of your own, any pytree of arrays with `n` rows.
+            codes from 0. Under `logistic`, several columns of 0 and 1 are several labels. Under a loss of your own, any
+            pytree of arrays with `n` rows.
         loss: One of `losses`, or a function of one row's `(score, y)`. For a float `y` the default is squared error.
         weights: Sample weights, of shape `(n,)`, finite and not negative. 3 means the row three times, and 0 means no
             row.
         offset: A fixed term that is added to the scores, such as the log of an exposure. It has their shape: `(n,)` or
             `(n, n_scores)`.
-        groups: A label for each row, of shape `(n,)`. Resampling and holdouts keep a group's rows together.
-        validation: `(X, y)`, `(X, y, weights)` or `(X, y, weights, offset)`, for loss history and early stopping.
+        groups: A label for each row, of shape `(n,)`. Resampling and holdouts keep a group's rows together. Under
+            `lambdarank`, they are the queries.
+        validation: Rows for loss history and early stopping: `(X, y)`, or up to `(X, y, weights, offset, groups)` with
+            None for any that is not used.
         init: A model to warm start from. It gains `learner`'s number of further rounds, members or epochs.
         mesh: Devices among which to divide the rows or, if its one axis is named `"members"`, the members. An `X` whose
             rows are already sharded needs none.

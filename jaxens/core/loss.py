@@ -206,8 +206,13 @@ class ClassificationLoss(Loss):
     def vote(self, predictions: Array) -> Array:
         """Predictions that put everything on the decided class."""
 
-    def _strata(self, y: Array) -> Strata:
+    def _strata(self, y: Array) -> Strata | None:
         return Strata(jnp.round(y).astype(jnp.int32), self.n_labels or 2)
+
+
+def is_multilabel(loss: Loss) -> bool:
+    """Whether each score is a binary task of its own, so that `y` and the labels have a column for each."""
+    return isinstance(loss, ClassificationLoss) and loss.traits.separable and bool(loss.score_shape)
 
 
 def has_identity_link(loss: Loss) -> bool:

@@ -50,12 +50,13 @@ def assemble_data(schema: Schema, loss: Loss, rows: Rows, *, pad: bool = False) 
             X, y, offset, weights = _overwrite_unweighted_rows((X, y, offset), weights)
 
     kinds = aliased_kinds(schema.table.kinds, {})
-    data = Data(X, y, weights, offset=offset, kinds=kinds, n_padding=n_shard_padding)
+    groups = _group_codes(rows, length=len(X) - n_shard_padding)
+    data = Data(X, y, weights, offset=offset, groups=groups, kinds=kinds, n_padding=n_shard_padding)
     return on_device(data), weights_valid & targets_valid
 
 
 def training_data(schema: Schema, loss: Loss, rows: Rows, validation: Any, *, pad: bool) -> tuple[Data, Validity]:
-    """`assemble_data`, with the groups and with `fit`'s argument `validation`."""
+    """`assemble_data`, with `fit`'s argument `validation`."""
     data, valid = assemble_data(schema, loss, rows, pad=pad)
     validation_data: Data | None = None
     validation_valid: Validity = True
@@ -63,11 +64,10 @@ def training_data(schema: Schema, loss: Loss, rows: Rows, validation: Any, *, pa
         raw = _unpack_validation(validation, needs_offset=rows.raw.offset is not None)
         validation_rows = read_rows(schema.table, raw, "validation ")
         validation_data, validation_valid = assemble_data(schema, loss, validation_rows, pad=pad)
-    groups = _group_codes(rows, length=len(data.X) - data.n_padding)
     counts = None
     if schema.table.categorical:
         counts = data.weights if rows.raw.weights is None else _observation_counts(data.weights)
-    return data.replace(groups=groups, validation=validation_data, _counts=counts), valid & validation_valid
+    return data.replace(validation=validation_data, _counts=counts), valid & validation_valid
 
 
 @bounded_jit
@@ -85,8 +85,8 @@ def on_device(tree: PyTree) -> PyTree:
 
 
 def _unpack_validation(validation: Any, needs_offset: bool) -> RawRows:
-    if not isinstance(validation, tuple | list) or not 2 <= len(validation) <= 4:
-        raise TypeError("validation must be (X, y), (X, y, weights) or (X, y, weights, offset)")
+    if not isinstance(validation, tuple | list) or not 2 <= len(validation) <= 5:
+        raise TypeError("validation must be (X, y), or up to (X, y, weights, offset, groups) with None for any unused")
     raw = RawRows(*validation)
     if needs_offset != (raw.offset is not None):
         raise ValueError(
@@ -97,7 +97,7 @@ def _unpack_validation(validation: Any, needs_offset: bool) -> RawRows:
 
 def _group_codes(rows: Rows, length: int) -> Array | None:
     """On the device, padded to `length` and then divided among any shards as the other arrays are."""
-    codes = checks.codes("groups", rows.groups, rows.n_rows, rows.weights.is_positive)
+    codes = checks.codes(rows.prefix + "groups", rows.groups, rows.n_rows, rows.weights.is_positive)
     if codes is None:
         return None
     if length > rows.n_rows:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxens.core import checks
-from jaxens.core.loss import ClassificationLoss
+from jaxens.core.loss import ClassificationLoss, is_multilabel
 from jaxens.core.messages import listed
 from jaxens.core.pytree import Struct, is_addressable, is_traced, static
 from jaxens.data.columns import indices_of, look_up
@@ -68,6 +68,8 @@ def find_classes(
     loss: ClassificationLoss, y: Any, has_weight: Any, on_host: bool
 ) -> tuple[ClassificationLoss, Classes]:
     """The loss, which now knows the number of classes, and the classes. A JAX array must hold codes already."""
+    if is_multilabel(loss):
+        return loss, Classes.of(np.array([0, 1], bool if on_host and y.dtype == bool else int))
     if not is_addressable(y):
         return loss, _codes_as_classes(loss.n_labels or loss.n_scores)
     labels = checks.distinct("y", y, has_weight if is_addressable(has_weight) else None)

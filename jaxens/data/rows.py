@@ -91,7 +91,9 @@ class Rows:
     @cached_property
     def groups(self) -> Any:
         """Labels of any type, or None."""
-        return None if self.raw.groups is None else checks.known(checks.column("groups", self.raw.groups, self.n_rows))
+        if self.raw.groups is None:
+            return None
+        return checks.known(checks.column(self.prefix + "groups", self.raw.groups, self.n_rows))
 
     def check_range(self) -> None:
         check_range(self.prefix + "X", self.X, self.weights.is_positive)

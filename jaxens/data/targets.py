@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxens.core import checks
 from jaxens.core.checks import ArrayLike, Validity
-from jaxens.core.loss import Loss
+from jaxens.core.loss import Loss, is_multilabel
 from jaxens.core.numerics.arrays import per_row
 from jaxens.core.pytree import PyTree, brief
 from jaxens.data.offsets import is_large, split_offset, warn_if_rounding_hides_residuals, with_row_origins
@@ -84,7 +84,7 @@ def _checked_targets(schema: Schema, loss: Loss, rows: Rows) -> tuple[PyTree, Va
         raise ValueError(f"{name} has shape {rows.y.shape}, but the model's targets have rows of {loss.score_shape}")
 
     valid: Validity = True
-    if schema.classes is None:
+    if schema.classes is None or is_multilabel(loss):
         y = rows.numeric_y
     else:
         codes, valid = schema.classes.encode(name, checks.known(rows.y), has_weight)

@@ -1,5 +1,7 @@
 """Losses of class labels."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -8,7 +10,7 @@ from jaxens.core import settings
 from jaxens.core.likelihood import Likelihood
 from jaxens.core.loss import ClassificationLoss, Loss, Traits
 from jaxens.core.numerics.sums import weighted_mean
-from jaxens.core.pytree import static
+from jaxens.core.pytree import PyTree, static
 from jaxens.losses._limits import MAX_SCORES
 
 PROBABILITY_FLOOR = 1e-7
@@ -39,6 +41,12 @@ class Logistic(Binary, Likelihood):
         minus_abs_score = jnp.where(is_positive, -score, score)
         return linear_part + jnp.log1p(jnp.exp(minus_abs_score))
 
+    def for_targets(self, y: PyTree) -> Any:
+        # Subclasses have losses of their own, which `MultiLabel` would replace.
+        if type(self) is Logistic and getattr(y, "ndim", None) == 2 and y.shape[1] > 1:
+            return MultiLabel(y.shape[1])
+        return super().for_targets(y)
+
     def admits(self, y: Array) -> Array:
         return (y >= 0) & (y <= 1)
 
@@ -59,6 +67,35 @@ class Logistic(Binary, Likelihood):
 
     def vote(self, predictions: Array) -> Array:
         return self.decide(predictions).astype(predictions.dtype)
+
+
+class MultiLabel(Logistic):
+    """`logistic()` on a `y` of several columns. Each has a score of its own, and the loss is their mean."""
+
+    traits = Logistic.traits.replace(separable=True)
+    domain = "from 0 to 1, with a column for each label"
+
+    n_outputs: int = static()
+
+    def __call__(self, score: Array, y: Array) -> Array:
+        return jnp.mean(super().__call__(score, y))
+
+    def along(self, index: Array, score: Array, y: Array, others: None) -> Array:
+        return super().__call__(score, y[index])
+
+    @property
+    def score_shape(self) -> tuple[int, ...]:
+        return (self.n_outputs,)
+
+    def for_targets(self, y: PyTree) -> Any:
+        return Logistic().for_targets(y)
+
+    def _strata(self, y: Array) -> None:
+        """A row is in several classes at once."""
+        return None
+
+    def __repr__(self) -> str:
+        return "logistic()"
 
 
 class Exponential(Logistic):
@@ -162,19 +199,28 @@ def _floored_log(probabilities: Array) -> Array:
 
 
 def logistic() -> Loss:
-    """The log loss, or binary cross-entropy, for two classes.
+    """The log loss, or binary cross-entropy, for two classes or for several labels a row.
 
         loss = -y * log(p) - (1 - y) * log(1 - p),  where p = sigmoid(score)
 
+    The positive class is the one that sorts last, `model.classes[1]`: 1, True, "yes" against "no", but "healthy"
+    against "diseased". To choose it yourself, fit to `y == "diseased"`.
+
     Returns:
         A loss for `y` of shape `(n,)`, which holds two classes or probabilities from 0 to 1. The scores `(n,)` are
-        log-odds, and the predictions `(n,)` are the probability of the second class.
+        log-odds, and the predictions `(n,)` are the probability of the positive class. A `y` of shape `(n, L)` holds
+        `L` labels a row, as 0 and 1, booleans or probabilities. The scores and predictions are then `(n, L)`, and the
+        loss is the mean over the labels.
 
     Example:
         >>> X, y = np.zeros((4, 1)), ["no", "yes", "yes", "yes"]
         >>> model = je.fit(jax.random.key(0), je.constant(), X, y, loss=je.losses.logistic())
         >>> round(float(model(X)[0]), 2)
         0.75
+        >>> tags = np.array([[1, 0, 1], [1, 0, 1], [1, 1, 1], [0, 0, 1]])
+        >>> model = je.fit(jax.random.key(0), je.constant(), X, tags, loss=je.losses.logistic())
+        >>> je.predict_labels(model, X[:1]).tolist()
+        [[1, 0, 1]]
     """
     return Logistic()
 
