@@ -1,12 +1,12 @@
 """Ensembles as pure functions, in JAX.
 
-Public names are here and in `explain`, `losses`, `plot`, `sampling` and `sklearn`.
+Public names are here and in `explain`, `losses`, `metrics`, `plot`, `sampling` and `sklearn`.
 """
 
 from importlib import import_module as _import_module
 from types import ModuleType as _ModuleType
 
-from jaxens import explain, losses, sampling
+from jaxens import explain, losses, metrics, sampling
 from jaxens.api.conformal import jackknife_plus, split_conformal
 from jaxens.api.cross_validation import cross_val_predict, out_of_fold
 from jaxens.api.fit import fit
@@ -113,6 +113,7 @@ __all__ = [
     "linear",
     "load",
     "losses",
+    "metrics",
     "mixture_of_experts",
     "mlp",
     "neighbors",
