@@ -162,6 +162,14 @@ class Loss(Spec, abc.ABC):
         """A loss of single rows, with its targets and offset, that stands in for this one in a tree on its own."""
         return self, y, offset
 
+    def _row_derivatives(self, scores: Array, y: PyTree, weights: Array) -> tuple[Array, Array] | None:
+        """For coupled rows: the total loss's gradient and Hessian diagonal over the weights, if both are cheap."""
+        return None
+
+    def _queries(self, y: PyTree) -> Array | None:
+        """If rows are coupled only within queries, their codes."""
+        return None
+
     def _strata(self, y: PyTree) -> Strata | None:
         """The classes or events whose proportions a holdout should keep, if there are any."""
         return None

@@ -21,6 +21,7 @@ from jaxens.data.padding import with_copied_rows, with_zero_rows
 from jaxens.data.rows import RawRows, Rows, read_rows
 from jaxens.data.schema import Schema
 from jaxens.data.targets import encode_targets
+from jaxens.losses._ranking import Lambdarank
 
 
 def assemble_data(schema: Schema, loss: Loss, rows: Rows, *, pad: bool = False) -> tuple[Data, Validity]:
@@ -49,8 +50,14 @@ def assemble_data(schema: Schema, loss: Loss, rows: Rows, *, pad: bool = False) 
         if n_shard_padding or is_traced(has_weight) or not has_weight.all():
             X, y, offset, weights = _overwrite_unweighted_rows((X, y, offset), weights)
 
-    kinds = aliased_kinds(schema.table.kinds, {})
     groups = _group_codes(rows, length=len(X) - n_shard_padding)
+    if isinstance(loss, Lambdarank):
+        if groups is None:
+            remedy = "validation=(X, y, None, None, groups)" if rows.prefix == "validation " else "groups="
+            raise ValueError(f"pass {remedy} with a label for each row's query: {loss} ranks the rows within queries")
+        y = loss.targets(y, groups, weights)
+
+    kinds = aliased_kinds(schema.table.kinds, {})
     data = Data(X, y, weights, offset=offset, groups=groups, kinds=kinds, n_padding=n_shard_padding)
     return on_device(data), weights_valid & targets_valid
 

@@ -18,6 +18,7 @@ from jaxens.core.numerics.hashing import HashFilter, combine_hashes, digest, has
 from jaxens.core.numerics.sums import segment_totals
 from jaxens.core.pytree import Struct
 from jaxens.data.padding import with_zero_rows
+from jaxens.losses._ranking import RankingTargets
 
 _ROW_BITS_PER_LEVEL = 2**15
 _GROUP_BITS_PER_LEVEL = 2**12
@@ -39,7 +40,9 @@ class RowHashes(NamedTuple):
     @classmethod
     def of(cls, data: Data, group_words: Array | None = None) -> "RowHashes":
         has_weight = data.weights > 0
-        features, targets = (nonzero_hashes(each) * has_weight.astype(np.uint32) for each in (data.X, data.y))
+        # A query's code and ideal DCG depend on which other rows came with it.
+        y = data.y.relevance if isinstance(data.y, RankingTargets) else data.y
+        features, targets = (nonzero_hashes(each) * has_weight.astype(np.uint32) for each in (data.X, y))
         return cls(features, targets, None if group_words is None else scramble(group_words + np.uint32(1)))
 
     @property

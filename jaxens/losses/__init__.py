@@ -12,6 +12,7 @@ from jaxens.losses._custom import custom, log_density
 from jaxens.losses._location_scale import normal, student_t
 from jaxens.losses._log_link import gamma, poisson, tweedie
 from jaxens.losses._negative_binomial import negative_binomial
+from jaxens.losses._ranking import lambdarank
 from jaxens.losses._regression import absolute_error, epsilon_insensitive, huber, quantile, squared_error
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "gamma",
     "hinge",
     "huber",
+    "lambdarank",
     "log_density",
     "logistic",
     "negative_binomial",

@@ -141,10 +141,10 @@ class Softmax(ClassificationLoss, Likelihood):
         is_target = jnp.arange(len(score)) == y
         others = jax.nn.logsumexp(jnp.where(is_target, jnp.finfo(score.dtype).min, score))
         target_score = jnp.sum(jnp.where(is_target, score, 0))
-        return _softplus(others - target_score)
+        return softplus(others - target_score)
 
     def along(self, index: Array, score: Array, y: Array, others: Array) -> Array:
-        return _softplus(jnp.where(y == index, others - score, score - others))
+        return softplus(jnp.where(y == index, others - score, score - others))
 
     @property
     def n_labels(self) -> int | None:
@@ -189,7 +189,7 @@ def _decompose_entropy(probabilities: Array, weights: Array) -> tuple[Array, Arr
     return mean_entropy, jnp.maximum(entropy_of_mean - mean_entropy, 0)
 
 
-def _softplus(x: Array) -> Array:
+def softplus(x: Array) -> Array:
     """Autodiff of this form costs one `exp`, where `jax.nn.softplus` costs three and a `log`."""
     return jnp.where(x > 0, x, 0) + jnp.log1p(jnp.exp(jnp.where(x > 0, -x, x)))
 

@@ -15,6 +15,7 @@ from jaxens.core.numerics.sums import total, weighted, weighted_mean_or_zero
 from jaxens.core.solvers.line_search import JointLineSearch, LineSearch
 from jaxens.core.solvers.one_score import AllScores, OneScore, others_of_each
 from jaxens.ensembles.boosting import coupled
+from jaxens.losses import squared_error
 
 # A hessian below this fraction of the mean counts as none.
 _TINY_HESSIAN = 1e-6
@@ -38,7 +39,7 @@ class ScoredRows(NamedTuple):
 
 
 class Derivatives(NamedTuple):
-    """`hessian` is positive, with one entry a row. `line_search` is None if the loss couples rows."""
+    """`hessian` is positive, with one entry a row. `line_search` is None if the loss gives no hessian."""
 
     gradient: Array
     hessian: Array
@@ -48,6 +49,8 @@ class Derivatives(NamedTuple):
 def derivatives_at(loss: Loss, rows: ScoredRows, rate: Array) -> Derivatives:
     """The derivatives of the loss at the rows' current scores. `rate` is the learning rate."""
     if loss.traits.couples_rows:
+        if (diagonal := loss._row_derivatives(rows.scores, rows.data.y, rows.data.weights)) is not None:
+            return _of_quadratic_model(*diagonal, rows, rate)
         gradient = coupled.row_gradients(loss, rows.scores, rows.data)
         return Derivatives(gradient, jnp.ones_like(gradient), None)
     if rows.which is None:
@@ -56,6 +59,21 @@ def derivatives_at(loss: Loss, rows: ScoredRows, rate: Array) -> Derivatives:
         return Derivatives(search.gradient, search.curvature.mean(axis=1), search)
     search = line_search_at(OneScore(loss, rows.which), rows.scores, rows.others, rows.data, rate)
     return Derivatives(search.gradient, search.curvature, search)
+
+
+def _of_quadratic_model(gradient: Array, hessian: Array, rows: ScoredRows, rate: Array) -> Derivatives:
+    """Newton's steps with no check, since a loss of coupled rows cannot be evaluated leaf by leaf."""
+    hessian = _kept_positive(hessian, gradient, _TINY_HESSIAN * weighted_mean_or_zero(hessian, rows.data.weights))
+    model = OneScore(squared_error(), jnp.int32(0))
+    minimisers = Row((rows.scores - gradient / hessian, None), rows.scores)
+    return Derivatives(gradient, hessian, LineSearch(model, minimisers, gradient, hessian, jnp.array(False), rate))
+
+
+def _kept_positive(hessian: Array, gradient: Array, tiny: Array) -> Array:
+    """At least `tiny`, and large enough that `-gradient / hessian` cannot overflow."""
+    min_hessian = jnp.maximum(tiny, 1e-30 * jnp.abs(gradient))
+    min_hessian = jnp.maximum(min_hessian, jnp.finfo(tiny.dtype).tiny)
+    return jnp.maximum(hessian, lax.stop_gradient(min_hessian))
 
 
 def line_search_at(loss: OneScore, score: Array, others: Array | None, data: Data, rate: Array) -> LineSearch:
@@ -79,11 +97,7 @@ def line_search_at(loss: OneScore, score: Array, others: Array | None, data: Dat
     abs_gradient = weighted(jnp.abs(gradient), data.weights)
     gradient_without_hessian = total(jnp.where(hessian <= tiny, abs_gradient, 0))
     is_flat = gradient_without_hessian > _MAX_GRADIENT_WITHOUT_HESSIAN * total(abs_gradient)
-
-    # Otherwise keep the hessian positive, and large enough that `-gradient / hessian` cannot overflow.
-    min_hessian = jnp.maximum(tiny, 1e-30 * jnp.abs(gradient))
-    min_hessian = jnp.maximum(min_hessian, jnp.finfo(tiny.dtype).tiny)
-    hessian = jnp.where(is_flat, 1, jnp.maximum(hessian, lax.stop_gradient(min_hessian)))
+    hessian = jnp.where(is_flat, 1, _kept_positive(hessian, gradient, tiny))
     return LineSearch(loss, rows, gradient, hessian, is_flat, rate)
 
 
