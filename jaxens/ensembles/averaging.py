@@ -1,14 +1,13 @@
 """Averaging and voting: several learners, combined with fixed weights."""
 
 from collections.abc import Sequence
-from operator import itemgetter
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxens.core import settings
 from jaxens.core.capabilities import Capabilities, shared_by
+from jaxens.core.composite import Composite, Composition
 from jaxens.core.data import Data
 from jaxens.core.factory import factory
 from jaxens.core.learner import Learner
@@ -17,6 +16,7 @@ from jaxens.core.pytree import PyTree, Struct, static
 from jaxens.core.settings import Number
 from jaxens.ensembles import aggregation
 from jaxens.ensembles.committee import Committee, Members, checked_learners
+from jaxens.ensembles.composition import separate_members
 
 
 class FittedAverage(Struct):
@@ -27,7 +27,7 @@ class FittedAverage(Struct):
     loss: Loss
 
 
-class Averaging(Committee):
+class Averaging(Committee, Composite):
     weights: Array | None = None
     combine: str = static(default="mean")
 
@@ -48,12 +48,11 @@ class Averaging(Committee):
         return params.replace(members=self.refit_members(key, params.members, data, loss))
 
     def _leaf_indices(self, params: FittedAverage, X: Array) -> Array:
-        leaves = {
-            position: self.learners[position]._leaf_indices(jax.tree.map(itemgetter(index), stack), X)
-            for batch, stack in zip(self.batches, params.members, strict=True)
-            for index, position in enumerate(batch)
-        }
-        return jnp.concatenate([leaves[position] for position in sorted(leaves)])
+        members = separate_members(self, params.members)
+        return jnp.concatenate([learner._leaf_indices(member, X) for learner, member in members])
+
+    def composition(self, params: FittedAverage) -> Composition:
+        return Composition(separate_members(self, params.members), self.combine, params.member_weights)
 
     def check_fit(self, params: FittedAverage, data: Data, loss: Loss) -> None:
         self.check_members(params.members, data, loss)

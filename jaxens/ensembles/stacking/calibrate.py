@@ -7,6 +7,7 @@ from jax import Array, lax
 
 from jaxens.core import settings
 from jaxens.core.capabilities import Capabilities
+from jaxens.core.composite import Composition
 from jaxens.core.constraints import Constraints, additive_scale, has_setting
 from jaxens.core.data import Data
 from jaxens.core.factory import factory
@@ -19,7 +20,7 @@ from jaxens.core.solvers import newton
 from jaxens.ensembles.stacking.combiners import MetaLearner
 from jaxens.ensembles.stacking.folded import Folded, FoldsLike, fold_settings
 from jaxens.ensembles.stacking.isotonic import interpolate, isotonic_regression
-from jaxens.ensembles.stacking.stack import Stacking
+from jaxens.ensembles.stacking.stack import FittedStack, Stacking
 
 # The least slope for a monotone member. It is above 0 so that the rows keep their order.
 _MIN_RISING_SLOPE = 1e-3
@@ -132,6 +133,10 @@ class Affine(MetaLearner):
         return params.loss.inverse_link(self.predict_scores(params, X, params.loss))
 
 
+def _affine_scores(params: FittedAffine, predictions: Array, X: Array) -> Array:
+    return Affine().predict_scores(params, predictions, params.loss)
+
+
 class FittedIsotonic(Struct):
     """A piecewise linear function for each score.
 
@@ -210,6 +215,12 @@ class Calibrate(Stacking):
         if isinstance(self.meta, Affine):
             return self._fit_meta(key, meta_data, loss)
         return super()._refit_meta(key, params, meta_data, loss)
+
+    def composition(self, params: FittedStack) -> Composition:
+        composition = super().composition(params)._replace(weights=jnp.ones(1))
+        if not isinstance(self.meta, Affine):
+            return composition
+        return composition._replace(combine="calibration", meta=jax.tree_util.Partial(_affine_scores, params.meta))
 
     def _constraint_warning(self, members: Constraints) -> str | None:
         if members.are_undone_by_sum_of("scores" if isinstance(self.meta, Affine) else None):

@@ -1,16 +1,19 @@
 """Cross-fitting: one model for each fold, averaged."""
 
+import jax.numpy as jnp
 from jax import Array
 
+from jaxens.core.composite import Composite, Composition
 from jaxens.core.data import Data
 from jaxens.core.factory import factory
 from jaxens.core.learner import Learner, checked_learner
 from jaxens.core.loss import Loss
 from jaxens.core.pytree import format_call
+from jaxens.ensembles.composition import separate_members
 from jaxens.ensembles.stacking.folded import Folded, FoldFits, FoldsLike, fold_settings
 
 
-class CrossFit(Folded):
+class CrossFit(Folded, Composite):
     """A committee of one learner, so its methods drop the members' axis."""
 
     def params_from_folds(self, key: Array, fits: FoldFits, held_out: Data, data: Data, loss: Loss) -> FoldFits:
@@ -25,6 +28,9 @@ class CrossFit(Folded):
 
     def out_of_fold(self, params: FoldFits) -> Array:
         return params.held_out[:, 0]
+
+    def composition(self, params: FoldFits) -> Composition:
+        return Composition(separate_members(self, params.members, params.fold_weights), "best", jnp.ones(1))
 
     def predict_members(self, params: FoldFits, X: Array) -> Array:
         return self.predict_folds(params, X)[:, 0]

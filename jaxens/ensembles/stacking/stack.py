@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxens.core import settings
 from jaxens.core.capabilities import Capabilities
+from jaxens.core.composite import Composite, Composition
 from jaxens.core.constraints import Constraints, is_named, monotone_columns
 from jaxens.core.data import Data
 from jaxens.core.factory import factory
@@ -20,9 +21,11 @@ from jaxens.core.loss import Loss
 from jaxens.core.pytree import PyTree, Struct, brief, format_call, static
 from jaxens.core.refitting import refit_params
 from jaxens.ensembles.committee import checked_learners
+from jaxens.ensembles.composition import separate_members
 from jaxens.ensembles.stacking.combiners import Best, Combiner, FittedBlend, mean_losses
 from jaxens.ensembles.stacking.folded import Folded, FoldFits, FoldsLike, fold_settings
 from jaxens.ensembles.stacking.simplex import Simplex
+from jaxens.metrics._metric import allows_shifts
 
 
 class FittedStack(Struct):
@@ -37,8 +40,13 @@ class FittedStack(Struct):
         """None unless `meta` is a combiner."""
         return self.meta.member_weights if isinstance(self.meta, FittedBlend) else None
 
+    @property
+    def member_metrics(self) -> Array | None:
+        """Each member's held-out value of the metric by which `meta` chooses, or None if it has none."""
+        return self.meta.member_metrics if isinstance(self.meta, FittedBlend) else None
 
-class Stacking(Folded):
+
+class Stacking(Folded, Composite):
     meta: Learner = Simplex()
     passthrough: bool = static(default=False)
     use_scores: bool = static(default=False)
@@ -47,9 +55,10 @@ class Stacking(Folded):
     def capabilities(self) -> Capabilities:
         members = super().capabilities
         meta = self.meta.capabilities
+        is_plain_blend = isinstance(self.meta, Combiner) and allows_shifts(getattr(self.meta, "metric", None))
         return members.replace(
             honours_offset=members.honours_offset and meta.honours_offset,
-            allows_shifts=members.allows_shifts and (isinstance(self.meta, Combiner) or meta.allows_shifts),
+            allows_shifts=members.allows_shifts and (is_plain_blend or meta.allows_shifts),
             ignores_padding=members.ignores_padding and meta.ignores_padding,
         )
 
@@ -144,6 +153,17 @@ class Stacking(Folded):
     def member_weights(self, params: FittedStack) -> Array | None:
         return params.member_weights
 
+    def composition(self, params: FittedStack) -> Composition:
+        members = separate_members(self, params.fits.members, params.fits.fold_weights)
+        if isinstance(self.meta, Combiner):
+            combine = "best" if isinstance(self.meta, Best) else "mean"
+            return Composition(members, combine, params.member_weights, losses=params.member_losses)
+        meta = jax.tree_util.Partial(Stacking._predict_by_meta, self, params.meta, params.fits.loss)
+        return Composition(members, "meta", None, meta, self.passthrough, params.member_losses)
+
+    def _predict_by_meta(self, meta: PyTree, loss: Loss, predictions: Array, X: Array) -> Array:
+        return self.meta.predict(meta, self._meta_features(predictions, X, loss))
+
     def predict_members(self, params: FittedStack, X: Array) -> Array:
         return jnp.moveaxis(self.member_features(params.fits, X), 1, 0)
 
@@ -212,7 +232,7 @@ def stacking(
     Returns:
         A learner. Its parameters have each member's mean held-out loss in `member_losses`, of shape `(members,)`, and
         the meta-learner's parameters in `meta`. `member_weights` has shape `(members,)` if `meta` is `simplex`,
-        `greedy` or `inverse_error`, and is otherwise None.
+        `greedy` or `inverse_error`, and is otherwise None. Under `greedy(metric=...)`, so has `member_metrics`.
 
     Example:
         >>> X = np.arange(20.0)[:, None] // 10
