@@ -40,7 +40,8 @@ class ClassMetric(Metric):
         # Of a user's own loss, only the values can tell.
         if isinstance(loss, ClassificationLoss) or not loss.traits.translation_invariant:
             return None
-        if self._needs_probabilities or (loss.score_shape and not loss.traits.separable):
+        # Least squares on targets of 0 and 1 still puts the rows in an order.
+        if self._needs_probabilities or loss.score_shape:
             return "it judges classes. Fit under logistic() or softmax(), or use rmse, mae, r2 or concordance"
         return None
 
@@ -68,6 +69,7 @@ class CurveMetric(ClassMetric):
     higher_is_better = True
     _needs = "positive and negative rows of every class or label"
     _needs_probabilities = False
+    _sorts = True
 
     @abc.abstractmethod
     def _area(self, ties: Ties, positives: Array, negatives: Array) -> Array:
@@ -152,7 +154,7 @@ class F1(LabelMetric):
     """The harmonic mean of precision and recall for the positive class, at a probability of 0.5.
 
     For several classes or labels it is their mean, the macro F1, over those that occur or are predicted. It is NaN if
-    no row is positive or is predicted to be.
+    no row is positive.
 
     Example:
         >>> float(je.metrics.f1([0.1, 0.6, 0.7, 0.8], [0, 0, 1, 1]))
@@ -166,7 +168,8 @@ class F1(LabelMetric):
         if _has_several_classes(predictions, y):
             decided = jax.nn.one_hot(decided, predictions.shape[1])
         decided, y = _one_against_rest(decided, y)
-        return jnp.nanmean(total(weighted(decided * y, weights)) / total(weighted((decided + y) / 2, weights)))
+        values = total(weighted(decided * y, weights)) / total(weighted((decided + y) / 2, weights))
+        return jnp.where(y.any(), jnp.nanmean(values), jnp.nan)
 
 
 class Brier(ClassMetric):

@@ -30,6 +30,7 @@ class Concordance(Metric):
     """
 
     higher_is_better = True
+    _sorts = True
     _needs = "two different targets, or an event that another row outlasts"
 
     def _rules(self, predictions: Any, y: PyTree) -> list[Rule]:
@@ -83,7 +84,7 @@ def _rising_pairs(key: Array, earlier: Array, later: Array) -> Array:
     position = jnp.arange(len(key), dtype=jnp.int32)
     rank = jnp.zeros_like(position).at[sorted_order(key, -position)].set(position, unique_indices=True)
 
-    def split_blocks(rows: tuple[Array, ...], bit: Array) -> tuple[tuple[Array, ...], Array]:
+    def split_blocks(rows: PyTree, bit: Array) -> tuple[PyTree, Array]:
         """The rows are in blocks whose ranks share the bits above `bit`, each in its original order."""
         rank, earlier, later = rows
         is_high = (rank >> bit) & 1

@@ -1,14 +1,12 @@
 """Users' own metrics."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxens.core import checks, settings
-from jaxens.core.checks import Validity
 from jaxens.core.pytree import PyTree, describe, static
 from jaxens.metrics._metric import Metric
 from jaxens.metrics._names import refuse_scikit_learn
@@ -18,6 +16,9 @@ class CustomMetric(Metric):
     fn: Callable[..., Array] = static()
     higher_is_better: bool = static()
     uses_groups: bool = static(default=False)
+
+    _needs = "a value that is not NaN"
+    _is_compiled = False
 
     @property
     def name(self) -> str:
@@ -35,11 +36,6 @@ class CustomMetric(Metric):
         if isinstance(y, dict):
             return jax.tree.map(lambda leaf: checks.as_numbers("y", checks.rows("y", leaf, n_rows)), y)
         return super()._read_targets(y, n_rows)
-
-    def _run(self, predictions: Any, y: PyTree, weights: Any, groups: Any, valid: Validity) -> Array:
-        # Not compiled, so that outside a fit the function may use NumPy.
-        predictions, y, weights, groups = jax.tree.map(jnp.asarray, (predictions, y, weights, groups))
-        return self._value(predictions, y, weights, groups, valid)
 
     def _compute(self, predictions: Array, y: PyTree, weights: Array, groups: Array | None) -> Array:
         if self.uses_groups and groups is None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxens.core import checks
 from jaxens.core.checks import ArrayLike, Validity
@@ -42,6 +42,9 @@ class Metric(Spec, abc.ABC):
 
     # For a message: what the rows must have.
     _needs: ClassVar[str] = "finite predictions"
+    _sorts: ClassVar[bool] = False
+    # Otherwise it is a user's function, which outside a fit may use NumPy, and which may read the targets' origin.
+    _is_compiled: ClassVar[bool] = True
 
     def __call__(
         self, predictions: ArrayLike, y: PyTree, weights: ArrayLike | None = None, *, groups: ArrayLike | None = None
@@ -107,22 +110,25 @@ class Metric(Spec, abc.ABC):
     def _of_data(self, loss: Loss, predictions: Array, data: Data) -> Array:
         """Inside a fit: the value on `data`, for predictions that include its offset."""
         self._check_loss(loss)
-        predictions, y = self._from_model(loss, predictions), loss._metric_targets(data.y)
-        has_weight = data.weights > 0
+        predictions, y, weights = lax.stop_gradient(
+            (self._from_model(loss, predictions), loss._metric_targets(data.y), data.weights_with_curvature())
+        )
+        has_weight = weights > 0
         valid = has_weight.any()
         for rule in self._rules(predictions, y):
             valid &= (rule.holds | ~per_row(has_weight, rule.holds)).all()
-        return self._value(predictions, y, data.weights, data.groups, valid)
+        return self._value(predictions, y, weights, data.groups, valid)
 
     def _check_targets(self, loss: Loss, data: Data) -> None:
-        """Raise if concrete targets are not of the kind that this metric takes."""
-        if is_addressable((data.y, data.weights)):
-            y = jax.tree.map(np.asarray, loss._metric_targets(data.y))
-            self._check(np.zeros((len(data.weights), *loss.score_shape)), y, data.weights)
+        """Raise if the training or the validation targets are not of the kind that this metric takes."""
+        for rows in (data, data.validation):
+            if rows is not None and is_addressable((rows.y, rows.weights)):
+                predictions = np.zeros((len(rows.weights), *loss.score_shape))
+                self._check(predictions, loss._metric_targets(rows.y), rows.weights)
 
     def _as_cost(self, values: Array) -> Array:
-        """Values of which the lowest is the best."""
-        return -values if self.higher_is_better else values
+        """Values of which the lowest is the best. NaN is the worst."""
+        return jnp.where(jnp.isnan(values), jnp.inf, -values if self.higher_is_better else values)
 
     def _read_targets(self, y: PyTree, n_rows: int) -> PyTree:
         if isinstance(y, tuple) and all(np.ndim(part) for part in y):
@@ -142,7 +148,9 @@ class Metric(Spec, abc.ABC):
         return valid
 
     def _run(self, predictions: Any, y: PyTree, weights: Any, groups: Any, valid: Validity) -> Array:
-        return _compiled_value(self, predictions, y, weights, groups, valid)
+        if self._is_compiled:
+            return _compiled_value(self, predictions, y, weights, groups, valid)
+        return self._value(*jax.tree.map(jnp.asarray, (predictions, y, weights, groups, valid)))
 
     def _value(self, predictions: Array, y: PyTree, weights: Array, groups: Array | None, valid: Validity) -> Array:
         has_weight = weights > 0
@@ -167,9 +175,17 @@ def _needs_x64(predictions: Any, y: PyTree, weights: Any, groups: Any) -> bool:
     return has_digits and is_addressable((predictions, y, weights, groups)) and not is_staged()
 
 
+def allows_shifts(metric: Metric | None) -> bool:
+    """Whether targets far from zero may be centred. A user's metric, such as a relative error, may read the origin."""
+    return metric is None or metric._is_compiled
+
+
 def shape_error(metric: Metric, predictions: Any, y: PyTree, wanted: str) -> ValueError:
-    shapes = jax.tree.map(lambda leaf: list(leaf.shape), y)
-    return ValueError(f"{metric.name} needs {wanted}, but the predictions are {list(predictions.shape)} and y {shapes}")
+    def shapes(tree: PyTree) -> str:
+        # In a fit, the number of rows includes padding.
+        return " and ".join(str(("n", *leaf.shape[1:])).replace("'", "") for leaf in jax.tree.leaves(tree))
+
+    return ValueError(f"{metric.name} needs {wanted}, but the predictions are {shapes(predictions)}, and y {shapes(y)}")
 
 
 def is_finite(name: str, values: Any) -> Rule:

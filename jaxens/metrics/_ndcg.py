@@ -20,6 +20,7 @@ class Ndcg(Metric):
     k: int | None = static(default=None)
 
     higher_is_better = True
+    _sorts = True
 
     @property
     def name(self) -> str:
@@ -49,7 +50,7 @@ class Ndcg(Metric):
         n_rows = len(y)
         has_weight = weights > 0
         # Rows of weight 0 go after every query, and take no places.
-        groups = jnp.where(has_weight, groups, n_rows)
+        groups = jnp.where(has_weight, groups, jnp.iinfo(jnp.int32).max)
         relevance = y.astype(float)
         gains = jnp.where(has_weight, jnp.exp2(relevance) - 1, 0)
 

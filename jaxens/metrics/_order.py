@@ -18,7 +18,7 @@ def sort_key(values: Array) -> Array:
 
 def sorted_order(*keys: Array) -> Array:
     """The rows in ascending order of the first key, and then of the next."""
-    return lax.sort((*keys, jnp.arange(len(keys[0]), dtype=jnp.int32)), num_keys=len(keys))[-1]
+    return lax.sort((*keys, jnp.arange(len(keys[0]), dtype=jnp.int32)), num_keys=len(keys), is_stable=False)[-1]
 
 
 def sums_before(values: Array) -> Array:

@@ -1,6 +1,7 @@
 """Meta-learners that take a weighted average of members. Their `X` is the predictions, (rows, members, ...)."""
 
 import abc
+import dataclasses
 from functools import partial
 
 import jax
@@ -13,18 +14,21 @@ from jaxens.core.capabilities import Capabilities
 from jaxens.core.data import Data
 from jaxens.core.factory import factory
 from jaxens.core.learner import Learner
-from jaxens.core.loss import Loss, losses_of_predictions, mean_loss_of_predictions
-from jaxens.core.numerics.arrays import divide
-from jaxens.core.pytree import Struct, static
+from jaxens.core.loss import Loss, add_offset, losses_of_predictions, mean_loss_of_predictions
+from jaxens.core.numerics.arrays import divide, take_rows
+from jaxens.core.pytree import PyTree, Struct, format_call, static
 from jaxens.core.settings import Number
+from jaxens.metrics._metric import Metric
+from jaxens.metrics._names import checked_metric
 
 
 class FittedBlend(Struct):
-    """Weights that add up to 1, and each member's own mean loss."""
+    """Weights that add up to 1, and each member's own mean loss and, if a metric chose them, its value."""
 
     member_weights: Array
     member_losses: Array
     loss: Loss
+    member_metrics: Array | None = None
 
 
 class MetaLearner(Learner):
@@ -91,41 +95,88 @@ def row_losses(data: Data, loss: Loss) -> Array:
     return jax.vmap(of_member, in_axes=1, out_axes=1)(data.X)
 
 
-class Best(Combiner):
-    """All the weight on the member with the lowest loss."""
+class Chooser(Combiner):
+    """A combiner that compares candidates by a metric, with ties broken by the loss, or else by the loss alone."""
+
+    metric: Metric | None = dataclasses.field(default=None, kw_only=True)
+
+    def fit(self, key: Array, prepared: None, data: Data, loss: Loss) -> FittedBlend:
+        fitted = super().fit(key, prepared, data, loss)
+        values = self._member_metrics(data, loss)
+        if values is None:
+            return fitted
+        weights = jnp.where(jnp.isnan(values).all(), jnp.nan, fitted.member_weights)
+        return fitted.replace(member_weights=weights, member_metrics=values)
+
+    def check_fit(self, params: FittedBlend, data: Data, loss: Loss) -> None:
+        if self.metric is not None:
+            has_no_value = np.isnan(np.asarray(params.member_metrics)).all(-1)
+            if (has_no_value & np.isfinite(np.asarray(params.member_losses)).any(-1)).any():
+                self.metric._check_targets(loss, data)
+                raise ValueError(
+                    f"{self.metric.name} is undefined on the held-out rows, so it cannot choose among the members: it "
+                    f"needs {self.metric._needs}"
+                )
+        super().check_fit(params, data, loss)
+
+    def _metric_of(self, data: Data, loss: Loss, predictions: Array) -> Array | None:
+        if self.metric is None:
+            return None
+        return self.metric._of_data(loss, add_offset(loss, predictions, data.offset), data)
+
+    def _member_metrics(self, data: Data, loss: Loss) -> Array | None:
+        if self.metric is None:
+            return None
+        values: Array = lax.map(partial(self._metric_of, data, loss), jnp.moveaxis(data.X, 1, 0))
+        return values
+
+    def _best(self, losses: Array, values: Array | None) -> Array:
+        """The position of the best candidate, from their losses and the metric's values."""
+        if self.metric is None or values is None:
+            return losses.argmin()
+        costs = jnp.where(jnp.isfinite(losses), self.metric._as_cost(values), jnp.inf)
+        return jnp.where(costs == costs.min(), losses, jnp.inf).argmin()
+
+
+class Best(Chooser):
+    """All the weight on the best member."""
 
     @property
     def skips_failures(self) -> bool:
         return True
 
     def fit_weights(self, key: Array, data: Data, loss: Loss, member_losses: Array) -> Array:
-        best = jnp.argmin(jnp.where(jnp.isfinite(member_losses), member_losses, jnp.inf))
-        return (jnp.arange(len(member_losses)) == best).astype(float)
+        losses = jnp.where(jnp.isfinite(member_losses), member_losses, jnp.inf)
+        return (jnp.arange(len(losses)) == self._best(losses, self._member_metrics(data, loss))).astype(float)
 
 
-class Greedy(Combiner):
+class Greedy(Chooser):
     n_rounds: int = static(default=50)
 
     def fit_weights(self, key: Array, data: Data, loss: Loss, member_losses: Array) -> Array:
         data, loss = lax.stop_gradient((data, loss))
         predictions = jnp.moveaxis(data.X, 1, 0)
 
-        def add_best_member(counts: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
+        def add_best_member(counts: Array, _: None) -> tuple[Array, PyTree]:
             """`counts` says how often each member has been chosen."""
             # Before the first choice, the average is a placeholder that gets weight 0 below.
             average = loss.pool(predictions, jnp.where(counts.any(), counts, 1))
 
-            def loss_after_adding(candidate: Array) -> Array:
+            def after_adding(candidate: Array) -> tuple[Array, Array | None]:
                 pooled = loss.pool(jnp.stack([average, candidate]), jnp.stack([counts.sum(), 1]))
-                return _mean_loss(data, loss, pooled)
+                return _mean_loss(data, loss, pooled), self._metric_of(data, loss, pooled)
 
-            candidate_losses = lax.map(loss_after_adding, predictions)
-            counts = counts.at[candidate_losses.argmin()].add(1)
-            return counts, (counts, candidate_losses.min())
+            losses_and_values = lax.map(after_adding, predictions)
+            best = self._best(*losses_and_values)
+            counts = counts.at[best].add(1)
+            return counts, (counts, take_rows(losses_and_values, best))
 
         no_counts = jnp.zeros(len(predictions))
-        _, (counts_by_round, loss_by_round) = lax.scan(add_best_member, no_counts, length=self.n_rounds)
-        return counts_by_round[loss_by_round.argmin()]
+        _, (counts_by_round, by_round) = lax.scan(add_best_member, no_counts, length=self.n_rounds)
+        return counts_by_round[self._best(*by_round)]
+
+    def __repr__(self) -> str:
+        return format_call(greedy, n_rounds=self.n_rounds, metric=self.metric)
 
 
 class InverseError(Combiner):
@@ -148,7 +199,7 @@ class InverseError(Combiner):
 
 
 @factory
-def greedy(*, n_rounds: int = 50) -> Learner:
+def greedy(*, n_rounds: int = 50, metric: Metric | str | None = None) -> Learner:
     """Ensemble selection: a meta-learner that chooses members by forward selection with replacement.
 
     Each round adds the member that gives the average the lowest loss, and the best round is kept. A member's weight is
@@ -156,10 +207,11 @@ def greedy(*, n_rounds: int = 50) -> Learner:
 
     Args:
         n_rounds: The number of rounds, and so the maximum number of members in the average, counting repeats.
+        metric: One of `metrics`, or its name, to choose by in place of the loss. The loss then breaks ties.
 
     Returns:
-        A learner for an `X` of shape `(n, members, ...)`. Its parameters have `member_weights`, which sum to 1, and
-        each member's mean loss in `member_losses`, both of shape `(members,)`.
+        A learner for an `X` of shape `(n, members, ...)`. Its parameters have `member_weights`, which sum to 1, each
+        member's mean loss in `member_losses`, and its value of any `metric` in `member_metrics`, all `(members,)`.
 
     Example:
         >>> X, y = np.array([[0.0, 4.0, 9.0], [4.0, 0.0, 9.0]]), np.array([1.0, 3.0])
@@ -169,7 +221,7 @@ def greedy(*, n_rounds: int = 50) -> Learner:
     References:
         Caruana, Niculescu-Mizil, Crew and Ksikes (2004). Ensemble selection from libraries of models. ICML.
     """
-    return Greedy(settings.count("n_rounds", n_rounds, most=10**6))
+    return Greedy(settings.count("n_rounds", n_rounds, most=10**6), metric=checked_metric(metric))
 
 
 @factory

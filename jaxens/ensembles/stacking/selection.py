@@ -1,4 +1,4 @@
-"""Model selection: the learner with the lowest held-out loss."""
+"""Model selection: the learner with the best held-out loss or metric."""
 
 import itertools
 import math
@@ -22,6 +22,8 @@ from jaxens.ensembles.committee import checked_learners
 from jaxens.ensembles.stacking.combiners import Best
 from jaxens.ensembles.stacking.folded import FoldFits, FoldsLike, fold_settings
 from jaxens.ensembles.stacking.stack import FittedStack, Stacking
+from jaxens.metrics._metric import Metric
+from jaxens.metrics._names import checked_metric
 
 
 class FittedSelection(FittedStack):
@@ -34,7 +36,7 @@ class FittedSelection(FittedStack):
 class Selection(Stacking):
     """Stacking in which the best member gets all the weight."""
 
-    meta: Learner = Best()
+    meta: Best = Best()
 
     def params_from_folds(self, key: Array, fits: FoldFits, held_out: Data, data: Data, loss: Loss) -> FittedSelection:
         stack = super().params_from_folds(key, fits, held_out, data, loss)
@@ -49,6 +51,10 @@ class Selection(Stacking):
             return
         if failed := np.flatnonzero(~np.isfinite(params.member_losses)).tolist():
             warn(f"the learners {failed} gave NaN or infinite losses, and were passed over")
+        if params.member_metrics is not None:
+            lacks_value = np.isnan(params.member_metrics) & np.isfinite(params.member_losses)
+            if undefined := np.flatnonzero(lacks_value).tolist():
+                warn(f"the metric is NaN for the learners {undefined}, so they were passed over")
         self.check_member(params.fits, int(params.meta.member_weights.argmax()), data, loss)
 
     def predict(self, params: FittedStack, X: Array) -> Array:
@@ -58,7 +64,7 @@ class Selection(Stacking):
         return self._query_best(params, lambda learner, member: learner.predict_scores(member, X, loss))
 
     def __repr__(self) -> str:
-        return format_call(selection, self.learners, folds=self.given_folds)
+        return format_call(selection, self.learners, folds=self.given_folds, metric=self.meta.metric)
 
     def _query_best(self, params: FittedStack, query: Callable[[Learner, PyTree], Array]) -> Array:
         """`query(learner, params)` for the chosen member. The others do not run."""
@@ -83,8 +89,10 @@ def _take(stack: PyTree, index: Array) -> PyTree:
 
 
 @factory
-def selection(learners: Sequence[Learner], *, folds: FoldsLike | None = None) -> Learner:
-    """Choose the learner with the lowest loss on held-out rows, fitted to all the training rows.
+def selection(
+    learners: Sequence[Learner], *, folds: FoldsLike | None = None, metric: Metric | str | None = None
+) -> Learner:
+    """Choose the learner with the lowest loss or the best metric on held-out rows, fitted to all the training rows.
 
     A tie goes to the first, and a candidate whose loss is NaN or infinite is skipped with a warning. Learners that
     differ only in numeric settings are fitted by one mapped program, however many there are.
@@ -93,10 +101,12 @@ def selection(learners: Sequence[Learner], *, folds: FoldsLike | None = None) ->
         learners: The candidates, as a list, perhaps from `grid`.
         folds: The held-out rows, as in `stacking`. By default, the `validation` rows if `fit` gets any, and otherwise 5
             folds.
+        metric: One of `metrics`, or its name, to choose by in place of the loss. It is taken over the held-out rows of
+            all the folds together, and the loss breaks ties.
 
     Returns:
         A learner. Its parameters have the scalar `best`, the chosen position in `learners`, and each candidate's mean
-        held-out loss in `member_losses`, of shape `(members,)`.
+        held-out loss in `member_losses` and its value of any `metric` in `member_metrics`, of shape `(members,)`.
 
     Example:
         >>> X = np.arange(20.0)[:, None] // 10
@@ -106,7 +116,7 @@ def selection(learners: Sequence[Learner], *, folds: FoldsLike | None = None) ->
     """
     candidates = checked_learners(learners)
     scheme, n_folds = fold_settings(folds)
-    return Selection(candidates, scheme=scheme, folds=n_folds)
+    return Selection(candidates, scheme=scheme, folds=n_folds, meta=Best(metric=checked_metric(metric)))
 
 
 def grid(factory: Callable[..., Learner], /, **values: Iterable[Any]) -> list[Learner]:

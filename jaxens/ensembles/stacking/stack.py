@@ -154,10 +154,12 @@ class Stacking(Folded, Composite):
         return params.member_weights
 
     def composition(self, params: FittedStack) -> Composition:
-        members = separate_members(self, params.fits.members, params.fits.fold_weights)
+        members = separate_members(self, params.fits.members, params.fits.loss, params.fits.fold_weights)
         if isinstance(self.meta, Combiner):
             combine = "best" if isinstance(self.meta, Best) else "mean"
-            return Composition(members, combine, params.member_weights, losses=params.member_losses)
+            metric = getattr(self.meta, "metric", None)
+            values = None if metric is None or params.member_metrics is None else (metric.name, params.member_metrics)
+            return Composition(members, combine, params.member_weights, losses=params.member_losses, metric=values)
         meta = jax.tree_util.Partial(Stacking._predict_by_meta, self, params.meta, params.fits.loss)
         return Composition(members, "meta", None, meta, self.passthrough, params.member_losses)
 
