@@ -16,6 +16,7 @@ from jaxens.learners.linear import linear
 from jaxens.learners.mlp import mlp
 from jaxens.learners.oblique import oblique_tree
 from jaxens.learners.tree import Tree, tree
+from jaxens.metrics import Metric
 from jaxens.transforms import resample
 from jaxens.transforms.leaf_targets import LeafTargets
 
@@ -206,6 +207,7 @@ def gradient_boosting(
     order: int = 2,
     patience: int | None = None,
     validation_fraction: Number = 0.1,
+    metric: Metric | str | None = None,
     **tree_settings: Any,
 ) -> Learner:
     """Gradient-boosted trees: `boosting(tree(...))`, with defaults that suit a table.
@@ -226,6 +228,7 @@ def gradient_boosting(
         order: 2 for Newton's steps, or 1 to find the splits from gradients alone.
         patience: Stop after this many rounds without a lower validation loss, and keep the best round.
         validation_fraction: The share of rows or groups that `patience` holds out if `fit` gets no `validation`.
+        metric: One of `metrics`, or its name, to record after each round, and for `patience` to follow.
         **tree_settings: Those of `tree`.
 
     Returns:
@@ -249,5 +252,6 @@ def gradient_boosting(
         order=order,
         patience=patience,
         validation_fraction=validation_fraction,
+        metric=metric,
         joint=sketch_size is not None,
     )

@@ -19,6 +19,7 @@ _FOREIGN_NAMES = {
     "n_bins": "max_bin max_bins border_count",
     "patience": "early_stopping early_stopping_round early_stopping_rounds n_iter_no_change od_wait",
     "validation_fraction": "validation_split",
+    "metric": "eval_metric metrics scoring feval",
     "categorical": "categorical_feature categorical_features cat_features enable_categorical",
     "level_smoothing": "cat_smooth smooth",
     "monotone": "monotonic_cst monotone_constraints",

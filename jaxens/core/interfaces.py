@@ -84,6 +84,12 @@ class Bagged(Homogeneous):
 class Staged(abc.ABC):
     """It is built in rounds, and can predict as it stood after each."""
 
+    n_rounds: int
+
+    @abc.abstractmethod
+    def first_rounds(self, params: PyTree, n_rounds: Array) -> PyTree:
+        """Parameters of the same shapes that predict with at most this many rounds."""
+
     @abc.abstractmethod
     def staged_scores(self, params: PyTree, X: Array) -> Array:
         """(rounds, rows, ...)."""
@@ -135,12 +141,21 @@ class PiecewiseConstant(abc.ABC):
 
 
 class History(NamedTuple):
-    """The mean losses after each step, which is a `unit` such as a round, and the number of steps that predict."""
+    """The mean losses after each step, which is a `unit` such as a round, and the number of steps that predict.
+
+    Attributes:
+        metric: The name of the metric that was recorded too, if any was.
+        train_metric: Its values, if no rows were held out.
+        validation_metric: Its values, if some were.
+    """
 
     unit: str
     train_loss: Array
     validation_loss: Array | None
     best: Array
+    metric: str | None = None
+    train_metric: Array | None = None
+    validation_metric: Array | None = None
 
 
 class Iterative(abc.ABC):

@@ -16,7 +16,7 @@ from jaxens.core.data import Data
 from jaxens.core.factory import factory
 from jaxens.core.interfaces import MemberStack, Reweighting, Staged
 from jaxens.core.learner import Learner, checked_learner, predict_by_row
-from jaxens.core.loss import ClassificationLoss, Loss, losses_of_predictions
+from jaxens.core.loss import ClassificationLoss, Loss, is_multilabel, losses_of_predictions
 from jaxens.core.messages import warn
 from jaxens.core.numerics.arrays import divide, pad_rows, per_row, take_rows
 from jaxens.core.numerics.sums import total, weighted, weighted_mean_or_zero
@@ -119,6 +119,8 @@ class Adaboost(HomogeneousEnsemble, Staged, Reweighting):
         return (state.stop != _RUNNING) | (state.rounds_run >= self.n_rounds)
 
     def init(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> _State:
+        if is_multilabel(loss):
+            raise ValueError("use boosting, or fit each column of y apart: adaboost takes one label a row")
         state = _State(
             key=key,
             log_factors=jnp.zeros_like(data.weights),
@@ -229,6 +231,9 @@ class Adaboost(HomogeneousEnsemble, Staged, Reweighting):
         if isinstance(loss, ClassificationLoss):
             return self._combine_all_rounds(params, X)
         return loss.link(self.predict(params, X))
+
+    def first_rounds(self, params: FittedVotes, n_rounds: Array) -> FittedVotes:
+        return params.replace(alphas=jnp.where(jnp.arange(len(params.alphas)) < n_rounds, params.alphas, 0))
 
     def staged_scores(self, params: FittedVotes, X: Array) -> Array:
         combine_first = _round_combiner(params, self.predict_members(params, X))

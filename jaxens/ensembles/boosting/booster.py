@@ -18,15 +18,18 @@ from jaxens.core.learner import Learner, checked_learner, layers, scores_by_row
 from jaxens.core.loss import Loss
 from jaxens.core.messages import warn
 from jaxens.core.numerics.arrays import pad_rows, per_row, take_rows
-from jaxens.core.pytree import PyTree, is_built_in, snake_case_name, static
+from jaxens.core.pytree import PyTree, is_built_in, snake_case_name, static, structure_of
 from jaxens.core.refitting import as_history
 from jaxens.core.settings import Number
 from jaxens.core.stepping import scan_until
 from jaxens.ensembles.boosting.diagnostics import check_rounds
 from jaxens.ensembles.boosting.fitted import FittedRounds
+from jaxens.ensembles.boosting.monitoring import Standing, measure, standing
 from jaxens.ensembles.boosting.round import RoundInputs, boost_scores_in_turn, boost_scores_together
 from jaxens.ensembles.homogeneous import HomogeneousEnsemble
 from jaxens.ensembles.warm_start import check_same_structure
+from jaxens.metrics._metric import Metric, allows_shifts
+from jaxens.metrics._names import checked_metric
 from jaxens.sampling._folds import Folds
 from jaxens.sampling._holdout import hold_out
 
@@ -42,7 +45,7 @@ class _State(NamedTuple):
         start: The initial scores.
         held_out: The split of the training rows that early stopping makes if there is no validation set.
         scores: The current scores of each of `_datasets`, with their offsets.
-        best_loss: The lowest validation loss so far, for early stopping.
+        best: The best validation loss or metric so far, for early stopping.
         best_round: The number of rounds that reached it. Without early stopping, `rounds_run`.
     """
 
@@ -50,16 +53,9 @@ class _State(NamedTuple):
     start: Array
     held_out: Folds | None
     scores: list[Array]
-    best_loss: Array
+    best: Standing
     best_round: Array
     rounds_run: Array
-
-
-class _Losses(NamedTuple):
-    """Mean losses, of one round or of each."""
-
-    train: Array
-    validation: Array | None
 
 
 class Boosting(HomogeneousEnsemble, Staged, StopsEarly):
@@ -79,17 +75,26 @@ class Boosting(HomogeneousEnsemble, Staged, StopsEarly):
     joint: bool = static(default=False)
     earlier: FittedRounds | None = None
     keeps_start: bool = static(default=False)
+    metric: Metric | None = None
 
     members_are_steps = True
 
     @property
     def capabilities(self) -> Capabilities:
-        return super().capabilities.replace(honours_offset=True, honours_curvature=True, refits_leaves=False)
+        inner = super().capabilities
+        return inner.replace(
+            honours_offset=True,
+            honours_curvature=True,
+            refits_leaves=False,
+            allows_shifts=inner.allows_shifts and allows_shifts(self.metric),
+        )
 
     def warm_start_from(self, earlier: Any, params: FittedRounds) -> tuple[Learner, Learner]:
         check_same_structure(self.learner, earlier.learner)
         if self.joint != earlier.joint:
             raise ValueError(f"init was fitted with joint={earlier.joint}, which the new rounds must keep")
+        if structure_of(self.metric) != structure_of(earlier.metric):
+            params = params.replace(train_metric=None, validation_metric=None)
         combined = self.replace(n_rounds=earlier.n_rounds + self.n_rounds)
         return self.replace(earlier=params), combined
 
@@ -111,11 +116,11 @@ class Boosting(HomogeneousEnsemble, Staged, StopsEarly):
         start = data.best_constant(loss) if self.earlier is None else self.earlier.start
         scores = [self._initial_scores(start, dataset, loss) for dataset in _datasets(data)]
         if self.patience is None:
-            best_loss = jnp.zeros((), float)
+            best = Standing(jnp.zeros((), float))
         else:
-            best_loss = _monitored(_mean_losses(loss, scores, data, held_out), held_out)
+            best = standing(self.metric, measure(loss, self.metric, scores, data, held_out), held_out)
         rounds_key = jax.random.fold_in(key, 1)
-        return _State(rounds_key, start, held_out, scores, best_loss, best_round=jnp.int32(0), rounds_run=jnp.int32(0))
+        return _State(rounds_key, start, held_out, scores, best, best_round=jnp.int32(0), rounds_run=jnp.int32(0))
 
     def _initial_scores(self, start: Array, data: Data, loss: Loss) -> Array:
         if self.earlier is None:
@@ -134,23 +139,21 @@ class Boosting(HomogeneousEnsemble, Staged, StopsEarly):
         return scan_until(self.is_done, partial(self._step, prepared, data, loss), state, indices)
 
     def _step(self, prepared: PyTree, data: Data, loss: Loss, state: _State, index: Array) -> tuple[_State, PyTree]:
-        """Run a round, and record its losses."""
+        """Run a round, and measure it."""
         round_number = index if self.earlier is None else index + self.earlier.best_round
         key = jax.random.fold_in(state.key, round_number)
         inputs = RoundInputs(self.learner, prepared, loss, self._rate(round_number), self.order)
         members, step_sizes, scores = self._boost(key, inputs, data, state.scores)
 
-        losses = _mean_losses(loss, scores, data, state.held_out)
-        monitored = _monitored(losses, state.held_out)
+        measures = measure(loss, self.metric, scores, data, state.held_out)
         # Without early stopping, the latest round always counts as the best.
-        is_best = (monitored < state.best_loss) | (self.patience is None)
-        state = state._replace(
-            scores=scores,
-            best_loss=jnp.where(is_best, monitored, state.best_loss),
-            best_round=jnp.where(is_best, index + 1, state.best_round),
-            rounds_run=index + 1,
-        )
-        return state, (members, step_sizes, losses)
+        best, best_round = state.best, index + 1
+        if self.patience is not None:
+            current = standing(self.metric, measures, state.held_out)
+            keep_better = partial(jnp.where, current.beats(state.best))
+            best, best_round = jax.tree.map(keep_better, (current, best_round), (state.best, state.best_round))
+        state = state._replace(scores=scores, best=best, best_round=best_round, rounds_run=index + 1)
+        return state, (members, step_sizes, measures)
 
     def _rate(self, round_number: Array) -> Array:
         return jnp.asarray(self.learning_rate if self.schedule is None else self.schedule(round_number), float)
@@ -177,26 +180,26 @@ class Boosting(HomogeneousEnsemble, Staged, StopsEarly):
             rate = earlier_steps[0] if steps_are_rates else self._rate(index)
             inputs = RoundInputs(self.learner, None, loss, rate, self.order, earlier)
             members, step_sizes, scores = self._boost(jax.random.fold_in(rounds_key, index), inputs, data, scores)
-            return (scores, index + 1), (members, step_sizes, _mean_losses(loss, scores, data, None))
+            return (scores, index + 1), (members, step_sizes, measure(loss, self.metric, scores, data, None))
 
         rounds = jnp.arange(len(params.stored_step_sizes), dtype=jnp.int32)
         state = [self._initial_scores(start, dataset, loss) for dataset in _datasets(data)], jnp.int32(0)
-        _, (members, step_sizes, losses) = scan_until(
+        _, (members, step_sizes, measures) = scan_until(
             lambda state: state[1] >= params.best_round, refit_round, state, rounds
         )
-        start = jnp.where(jnp.isnan(losses.train).any(), jnp.nan, start)
-        losses = jax.tree.map(lambda history: jnp.where(rounds < params.best_round, history, jnp.nan), losses)
+        start = jnp.where(jnp.isnan(measures.train_loss).any(), jnp.nan, start)
+        measures = jax.tree.map(lambda history: jnp.where(rounds < params.best_round, history, jnp.nan), measures)
+        histories = {name: as_history(history, getattr(params, name)) for name, history in measures._asdict().items()}
         return params.replace(
             start=start,
             members=members,
             step_sizes=pad_rows(step_sizes, len(params.step_sizes)),
-            train_loss=as_history(losses.train, params.train_loss),
-            validation_loss=as_history(losses.validation, params.validation_loss),
             rounds_run=params.best_round,
+            **histories,
         )
 
     def finish(self, state: _State, outputs: PyTree, data: Data, loss: Loss) -> FittedRounds:
-        members, step_sizes, losses = outputs
+        members, step_sizes, measures = outputs
         # NumPy spares a compilation if the driver has already brought the outputs to the host.
         xp: Any = np if isinstance(step_sizes, np.ndarray) else jnp
         # One round that was not run shows that the fit stopped early.
@@ -207,23 +210,26 @@ class Boosting(HomogeneousEnsemble, Staged, StopsEarly):
         is_kept = rounds < xp.asarray(state.best_round)
 
         # A failed round makes the whole model NaN, since early stopping would otherwise hide it.
-        start = xp.where(xp.isnan(losses.train).any(), np.nan, xp.asarray(state.start))
-        losses = jax.tree.map(lambda history: xp.where(was_run, xp.pad(history, (0, n_missing)), np.nan), losses)
+        has_failed = xp.isnan(measures.train_loss).any()
+        measures = jax.tree.map(lambda history: xp.where(was_run, xp.pad(history, (0, n_missing)), np.nan), measures)
+        if self.patience is not None and measures.validation_metric is not None:
+            # So does a metric that is undefined on the held-out rows.
+            has_failed |= xp.isnan(measures.validation_metric).all() & ~xp.isnan(measures.validation_loss).all()
+        start = xp.where(has_failed, np.nan, xp.asarray(state.start))
         step_sizes = xp.where(is_kept[:, None], xp.pad(step_sizes, [(0, n_missing), (0, 0)]), 0)
         fitted = FittedRounds(
             start=start,
             members=members,
             step_sizes=step_sizes,
-            train_loss=losses.train,
-            validation_loss=losses.validation,
             best_round=state.best_round,
             rounds_run=state.rounds_run,
             loss=loss,
+            **measures._asdict(),
         )
         return fitted if self.earlier is None else self.earlier.followed_by(fitted)
 
     def check_fit(self, params: FittedRounds, data: Data, loss: Loss) -> None:
-        check_rounds(params, data, loss, stops_early=self.patience is not None)
+        check_rounds(params, data, loss, self.metric, stops_early=self.patience is not None)
 
     def predict(self, params: FittedRounds, X: Array) -> Array:
         return params.loss.inverse_link(self.predict_scores(params, X, params.loss))
@@ -247,7 +253,12 @@ class Boosting(HomogeneousEnsemble, Staged, StopsEarly):
         )
 
     def history(self, params: FittedRounds) -> History:
-        return History("round", params.train_loss, params.validation_loss, params.best_round)
+        losses = params.train_loss, params.validation_loss
+        name = None if self.metric is None else self.metric.name
+        return History("round", *losses, params.best_round, name, params.train_metric, params.validation_metric)
+
+    def first_rounds(self, params: FittedRounds, n_rounds: Array) -> FittedRounds:
+        return params.replace(best_round=jnp.minimum(params.best_round, n_rounds))
 
     def staged_scores(self, params: FittedRounds, X: Array) -> Array:
         return jnp.cumsum(self.predict_members(params, X), axis=0) + params.start[None, None]
@@ -289,31 +300,6 @@ def _without_held_out(data: Data, held_out: Folds | None) -> Data:
     return data if held_out is None else data.replace(weights=held_out.train[0])
 
 
-def _mean_losses(loss: Loss, scores: list[Array], data: Data, held_out: Folds | None) -> _Losses:
-    """The losses at `scores`, which has an entry for each of `_datasets`."""
-
-    def mean_loss(scores: Array, dataset: Data) -> Array:
-        return loss.mean(scores, dataset.y, dataset.weights_with_curvature())
-
-    if data.validation is not None:
-        train_scores, validation_scores = scores
-        return _Losses(mean_loss(train_scores, data), mean_loss(validation_scores, data.validation))
-    (train_scores,) = scores
-    if held_out is None:
-        return _Losses(mean_loss(train_scores, data), validation=None)
-    has_rows = held_out.test.any()
-    held_out_data = data.replace(weights=jnp.where(has_rows, held_out.test[0], data.weights))
-    held_out_loss = jnp.where(has_rows, mean_loss(train_scores, held_out_data), jnp.nan)
-    return _Losses(mean_loss(train_scores, data), held_out_loss)
-
-
-def _monitored(losses: _Losses, held_out: Folds | None) -> Array:
-    """The loss that early stopping follows: that of the training rows if there are no others."""
-    if losses.validation is None:
-        return losses.train
-    return losses.validation if held_out is None else jnp.where(held_out.test.any(), losses.validation, losses.train)
-
-
 @factory
 def boosting(
     learner: Learner,
@@ -323,6 +309,7 @@ def boosting(
     order: int = 2,
     patience: int | None = None,
     validation_fraction: Number = 0.1,
+    metric: Metric | str | None = None,
     joint: bool = False,
 ) -> Learner:
     """Gradient boosting of any learner, under any loss.
@@ -348,6 +335,8 @@ def boosting(
             rounds up to the best. None runs every round.
         validation_fraction: The fraction of the rows or `groups`, strictly between 0 and 1, that `patience` holds out
             if `fit` gets no `validation`. They are stratified by class or event.
+        metric: One of `metrics`, or its name, to record after each round. `patience` then follows it in place of the
+            loss, which only breaks ties.
         joint: Under a loss of several scores, fit one multi-output member in each round, in place of one for each
             score.
 
@@ -356,7 +345,7 @@ def boosting(
         each round. They are NaN for rounds not run, and `validation_loss` is None without validation rows. The scalars
         `best_round`, `rounds_run` and `stopped_early` give the number of rounds that predict, the number fitted, and
         whether `patience` ended the fit. If `n_rounds` is above 100,000, the histories end soon after the last round
-        that was run.
+        that was run. A `metric` has its history in `validation_metric` or, without validation rows, in `train_metric`.
 
     Example:
         >>> je.boosting(je.subsample(je.stump(), fraction=0.5), n_rounds=300, learning_rate=0.05)
@@ -378,4 +367,5 @@ def boosting(
         patience=settings.optional(settings.count, "patience", patience, most=_MAX_ROUNDS),
         validation_fraction=None if patience is None else fraction,
         joint=settings.flag("joint", joint),
+        metric=checked_metric(metric),
     )

@@ -14,6 +14,7 @@ from jaxens.core.messages import warn
 from jaxens.core.numerics.hashing import hash_rows
 from jaxens.core.programs import bounded_jit
 from jaxens.ensembles.boosting.fitted import FittedRounds
+from jaxens.metrics._metric import Metric
 
 # Beyond this many degrees of freedom for each row and score, a predicted band is clearly too narrow for new rows.
 _MAX_FREEDOM_PER_ROW = 0.04
@@ -21,8 +22,10 @@ _MAX_FREEDOM_PER_ROW = 0.04
 _MAX_RISE_IN_VALIDATION_LOSS = 0.05
 
 
-def check_rounds(params: FittedRounds, data: Data, loss: Loss, stops_early: bool) -> None:
+def check_rounds(params: FittedRounds, data: Data, loss: Loss, metric: Metric | None, stops_early: bool) -> None:
     """Raise if a round failed, and warn if the model is useless or overconfident."""
+    if metric is not None and not data._is_refit:
+        _check_metric(params, data, loss, metric, stops_early)
     _require_finite_losses(params, data, loss, stops_early and not data._is_refit)
     if not loss.traits.smooth and _is_stuck(params, data):
         warn(
@@ -33,15 +36,39 @@ def check_rounds(params: FittedRounds, data: Data, loss: Loss, stops_early: bool
         # A member that learned too little or too much is for its stack to weigh.
         return
     if stops_early and not np.asarray(params.best_round).any() and data.has_varied_targets():
+        progress = "lowered the validation loss" if metric is None else f"improved the validation {metric.name}"
         warn(
-            "Lower the learning rate, or raise patience or validation_fraction: no round lowered the validation loss, "
-            "so none is kept and the booster is a constant. X may also say nothing about y."
+            f"Lower the learning rate, or raise patience or validation_fraction: no round {progress}, so none is kept "
+            "and the booster is a constant. X may also say nothing about y."
         )
     if not stops_early and as_likelihood(loss)._may_predict_spread and _has_fitted_noise(params, data):
         warn(
             "Set patience, or use fewer rounds or shallower trees: this booster overfits its training rows, so the "
             "spread that it predicts is too small for new ones."
         )
+
+
+def _check_metric(params: FittedRounds, data: Data, loss: Loss, metric: Metric, stops_early: bool) -> None:
+    """For a metric that is NaN where the loss is not."""
+    last_round = np.asarray(params.rounds_run)[..., None] - 1
+
+    def is_nan_at_end(history: Array | None) -> np.ndarray:
+        return np.isnan(np.take_along_axis(np.asarray(history), last_round, -1))
+
+    has_held_out = stops_early or data.validation is not None
+    values = params.validation_metric if has_held_out else params.train_metric
+    losses = params.validation_loss if has_held_out else params.train_loss
+    # A user's transform may have hidden the validation rows.
+    if values is None or not (is_nan_at_end(values) & ~is_nan_at_end(losses)).any():
+        return
+    metric._check_targets(loss, data)
+    if stops_early and np.isnan(np.asarray(params.start)).any():
+        raise ValueError(
+            f"patience cannot follow {metric.name}, which is undefined on the held-out rows: it needs {metric._needs}. "
+            "Raise validation_fraction, pass other validation rows, or leave metric out."
+        )
+    if not stops_early:
+        warn(f"{metric.name} is undefined on these rows, so its history is NaN: it needs {metric._needs}")
 
 
 def _require_finite_losses(params: FittedRounds, data: Data, loss: Loss, stops_early: bool) -> None:

@@ -11,6 +11,7 @@ from jaxens.core.numerics.arrays import next_power_of_two
 from jaxens.core.programs import bounded_jit
 from jaxens.core.pytree import PyTree
 from jaxens.core.trimming import Trimmable, generalize
+from jaxens.ensembles.boosting.monitoring import Measures
 from jaxens.ensembles.warm_start import splice, splice_history
 
 
@@ -26,6 +27,8 @@ class FittedRounds(Trimmable):
         validation_loss: The same on held-out rows, or None if there were none.
         best_round: The number of rounds used for prediction.
         rounds_run: The number of rounds fitted, which is below `n_rounds` after early stopping.
+        train_metric: (n_rounds,), the booster's metric after each round, if it has one and no rows were held out.
+        validation_metric: The same on held-out rows, if there were any.
     """
 
     start: Array
@@ -36,6 +39,8 @@ class FittedRounds(Trimmable):
     best_round: Array
     rounds_run: Array
     loss: Loss
+    train_metric: Array | None = None
+    validation_metric: Array | None = None
 
     @property
     def stopped_early(self) -> Array:
@@ -62,18 +67,21 @@ class FittedRounds(Trimmable):
     def followed_by(self, later: "FittedRounds") -> "FittedRounds":
         """This model up to its best round, with `later`'s rounds appended, for a warm start."""
         at = self.best_round
-        validation_loss = None
-        if self.validation_loss is not None or later.validation_loss is not None:
-            validation_loss = splice_history(_validation_loss_or_nan(self), _validation_loss_or_nan(later), at, jnp.nan)
+
+        def joined(name: str) -> Array | None:
+            if getattr(self, name) is None and getattr(later, name) is None:
+                return None
+            return splice_history(_history_or_nan(self, name), _history_or_nan(later, name), at, jnp.nan)
+
         return later.replace(
             members=splice(self.members, later.members, at),
             step_sizes=splice_history(self.step_sizes, later.step_sizes, at, 0),
-            train_loss=splice_history(self.train_loss, later.train_loss, at, jnp.nan),
-            validation_loss=validation_loss,
             best_round=at + later.best_round,
             rounds_run=at + later.rounds_run,
+            **{name: joined(name) for name in Measures._fields},
         )
 
 
-def _validation_loss_or_nan(fitted: FittedRounds) -> Array:
-    return jnp.nan * fitted.train_loss if fitted.validation_loss is None else fitted.validation_loss
+def _history_or_nan(fitted: FittedRounds, name: str) -> Array:
+    history: Array | None = getattr(fitted, name)
+    return jnp.nan * fitted.train_loss if history is None else history
