@@ -12,9 +12,10 @@ from jax import Array
 from jaxens.api.padded_fit import ignores_padding
 from jaxens.api.placement import map_rows, needs_mapping
 from jaxens.api.precision import KeepsDigits, in_model_precision
+from jaxens.core import settings
 from jaxens.core.checks import ArrayLike, Validity
 from jaxens.core.data import Data
-from jaxens.core.interfaces import Bagged, Ensemble
+from jaxens.core.interfaces import Bagged, Ensemble, Staged
 from jaxens.core.learner import Learner, layers, predict_by_row, scores_by_row
 from jaxens.core.loss import Loss
 from jaxens.core.messages import warn
@@ -68,8 +69,8 @@ class Model(Struct, KeepsDigits):
         table = self._schema.table
         return {name: levels for name, levels in zip(table.labels, table.levels, strict=True) if levels is not None}
 
-    def __call__(self, X: ArrayLike, *, offset: ArrayLike | None = None) -> Any:
-        return predict(self, X, offset=offset)
+    def __call__(self, X: ArrayLike, *, offset: ArrayLike | None = None, n_rounds: int | Array | None = None) -> Any:
+        return predict(self, X, offset=offset, n_rounds=n_rounds)
 
     def _predict_from_codes(self, X: Array) -> Any:
         """For `frozen`: a fit has already turned categories into codes."""
@@ -100,7 +101,7 @@ class Model(Struct, KeepsDigits):
 
 
 @in_model_precision
-def predict(model: Model, X: ArrayLike, *, offset: ArrayLike | None = None) -> Any:
+def predict(model: Model, X: ArrayLike, *, offset: ArrayLike | None = None, n_rounds: int | Array | None = None) -> Any:
     """Predict means, probabilities or quantiles, as the loss decides.
 
     With an offset, the prediction is `inverse_link(score(X) + offset)`.
@@ -109,10 +110,13 @@ def predict(model: Model, X: ArrayLike, *, offset: ArrayLike | None = None) -> A
         model: A model that `fit` returned.
         X: Features, of shape `(n, columns)`, or a data frame with the training columns.
         offset: Added to the scores, and of their shape: `(n,)` or `(n, n_scores)`. The default is 0.
+        n_rounds: For a booster or AdaBoost, predict with only the first so many rounds, from 0 to the learner's
+            `n_rounds`. Those after the best round of early stopping add nothing. It may be traced.
 
     Returns:
         Predictions of shape `(n,)`, or `(n, k)` for `k` classes under `softmax`, outputs, quantiles or parameters of a
-        distribution. Host input gives a NumPy array, and JAX input a JAX array.
+        distribution. Under `logistic` they are the probability of the positive class, `model.classes[1]`. Host input
+        gives a NumPy array, and JAX input a JAX array.
 
     Example:
         >>> X, y = np.arange(4.0)[:, None], np.array([0.0, 0.0, 2.0, 2.0])
@@ -120,6 +124,7 @@ def predict(model: Model, X: ArrayLike, *, offset: ArrayLike | None = None) -> A
         >>> je.predict(model, [[0.0], [3.0]]).tolist()
         [0.0, 2.0]
     """
+    model = with_first_rounds(model, n_rounds)
     if needs_mapping(X):
         return map_rows(_predict, anonymous(model), X, offset)
     if isinstance(X, jax.Array) and offset is None:
@@ -232,12 +237,12 @@ def data_for(
 
 
 def data_and_rows_for(
-    model: Model, X: ArrayLike, y: PyTree, weights: Any, offset: Any, *, may_pad: bool = True
+    model: Model, X: ArrayLike, y: PyTree, weights: Any, offset: Any, groups: Any = None, *, may_pad: bool = True
 ) -> tuple[Data, Validity, Rows]:
     """`data_for`, with the rows as they were given in place of their number."""
     schema = checked_model(model)._schema
     pad = may_pad and ignores_padding(model.loss) and not is_traced(model.params)
-    rows = read_rows(schema.table, RawRows(X, y, weights, offset))
+    rows = read_rows(schema.table, RawRows(X, y, weights, offset, groups))
     data, valid = assemble_data(schema, model.loss, rows, pad=pad)
     return data, valid, rows
 
@@ -279,6 +284,28 @@ def require_part(model: Model, X: Array, interface: type, message: str) -> Part:
     if not is_built_in(type(last)) and any(isinstance(layer, interface) for layer in layers(last)):
         hint = f". The learner inside {snake_case_name(last)} cannot answer for it, since it has its own predict."
     raise TypeError(f"{message}, but the model is of {brief(model.learner)}{hint}")
+
+
+def with_first_rounds(model: Model, n_rounds: Any) -> Model:
+    """A model of the same shapes, and so with the same compiled programs, whose later rounds add nothing."""
+    if n_rounds is None:
+        return model
+    part = require_part(model, placeholder_row(checked_model(model)), Staged, "n_rounds needs a boosted model")
+    valid = model.valid
+    if not is_traced(n_rounds):
+        n_rounds = settings.count("n_rounds", n_rounds, least=0, most=part.learner.n_rounds)
+    elif n_rounds.ndim or n_rounds.dtype.kind not in "iu":
+        raise TypeError(f"n_rounds must be an int, got {describe(n_rounds)}")
+    else:
+        n_rounds = n_rounds.astype(int)
+        valid = valid & (n_rounds >= 0) & (n_rounds <= part.learner.n_rounds)
+    shortened = part.learner.first_rounds(part.params, jnp.asarray(n_rounds, jnp.int32))
+
+    def is_booster(node: PyTree) -> bool:
+        return node is part.params
+
+    params = jax.tree.map(lambda node: shortened if is_booster(node) else node, model.params, is_leaf=is_booster)
+    return model.replace(params=params, valid=valid)
 
 
 def require_out_of_bag(model: Model, X: Array, message: str) -> Part:

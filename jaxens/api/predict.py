@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxens.api.apply_metric import apply_metric
 from jaxens.api.model import (
     Model,
     anonymous,
@@ -27,20 +28,21 @@ from jaxens.api.model import (
     require_out_of_bag,
     require_part,
     scores_of,
+    with_first_rounds,
 )
 from jaxens.api.out_of_bag import check_training_features, check_training_rows
 from jaxens.api.placement import find_layout, map_rows, needs_mapping, run_on
 from jaxens.api.precision import in_model_precision
-from jaxens.core.checks import ArrayLike, Validity
+from jaxens.api.thresholds import UNDECIDED, checked_threshold, class_codes
+from jaxens.core.checks import ArrayLike
 from jaxens.core.data import Data
 from jaxens.core.interfaces import Bagged, Ensemble, Gated, Reweighting, Staged
 from jaxens.core.loss import ClassificationLoss, Loss, add_offset
 from jaxens.core.numerics.arrays import per_row
 from jaxens.core.programs import bounded_jit
-from jaxens.core.pytree import PyTree, brief, is_addressable, is_traced, snake_case_name
+from jaxens.core.pytree import PyTree, brief, is_traced, snake_case_name
 from jaxens.data.padding import first_rows, padded_length, with_copied_rows
-from jaxens.data.rows import Rows, target_arrays
-from jaxens.data.targets import row_origins
+from jaxens.metrics._names import metric_or_function
 from jaxens.transforms.resample import Resample
 from jaxens.transforms.target_encode import TargetEncode
 
@@ -49,13 +51,16 @@ _NEEDS_BAGGING = "out-of-bag predictions need a bagged model"
 
 
 @in_model_precision
-def predict_scores(model: Model, X: ArrayLike, *, offset: ArrayLike | None = None) -> Any:
+def predict_scores(
+    model: Model, X: ArrayLike, *, offset: ArrayLike | None = None, n_rounds: int | Array | None = None
+) -> Any:
     """Predict raw scores, which are on the loss's own scale, such as log odds.
 
     Args:
         model: A model that `fit` returned.
         X: Features, of shape `(n, columns)`, or a data frame with the training columns.
         offset: Added to the scores, and of their shape: `(n,)` or `(n, n_scores)`. The default is 0.
+        n_rounds: For a booster or AdaBoost, predict with only the first so many rounds, as in `predict`.
 
     Returns:
         The scores plus the offset, of shape `(n,)`, or `(n, n_scores)` if the loss has several.
@@ -66,6 +71,7 @@ def predict_scores(model: Model, X: ArrayLike, *, offset: ArrayLike | None = Non
         >>> round(float(je.predict_scores(model, X)[0]), 3)  # log(3)
         1.099
     """
+    model = with_first_rounds(model, n_rounds)
     if needs_mapping(X):
         return map_rows(_scores, anonymous(model), X, offset)
     return _scores(model, X, offset)
@@ -78,7 +84,14 @@ def _scores(model: Model, X: ArrayLike, offset: ArrayLike | None) -> Any:
 
 
 @in_model_precision
-def predict_labels(model: Model, X: ArrayLike, *, offset: ArrayLike | None = None) -> Any:
+def predict_labels(
+    model: Model,
+    X: ArrayLike,
+    *,
+    offset: ArrayLike | None = None,
+    threshold: ArrayLike | None = None,
+    n_rounds: int | Array | None = None,
+) -> Any:
     """Predict the most probable of `model.classes` for each row. A tie goes to the first.
 
     Where the prediction is NaN this raises an error or, under a trace, gives a number below every class.
@@ -87,34 +100,42 @@ def predict_labels(model: Model, X: ArrayLike, *, offset: ArrayLike | None = Non
         model: A model that was fitted under a built-in classification loss.
         X: Features, of shape `(n, columns)`, or a data frame with the training columns.
         offset: Added to the scores, and of their shape: `(n,)` or `(n, n_scores)`. The default is 0.
+        threshold: For two classes, predict the positive one where its probability is above this, in place of 0.5. The
+            positive class is the one that sorts last, `model.classes[1]`. With several labels a row, it may be one for
+            each, of shape `(L,)`. Under `hinge` it is a margin, in place of 0.
+        n_rounds: For a booster or AdaBoost, predict with only the first so many rounds, as in `predict`.
 
     Returns:
-        Labels of shape `(n,)`. They are a JAX array if JAX can hold them and `X` is a JAX array, or under a trace.
+        Labels of shape `(n,)`, or `(n, L)` for several labels a row. They are a JAX array if JAX can hold them and `X`
+        is a JAX array, or under a trace.
 
     Example:
         >>> X, y = np.arange(4.0)[:, None], ["no", "no", "yes", "yes"]
         >>> model = je.fit(jax.random.key(0), je.stump(), X, y, loss=je.losses.logistic())
         >>> je.predict_labels(model, [[3.0]]).tolist()
         ['yes']
+        >>> model = je.fit(jax.random.key(0), je.constant(), X, ["no", "no", "no", "yes"], loss=je.losses.logistic())
+        >>> je.predict_labels(model, [[3.0]], threshold=0.2).tolist()
+        ['yes']
     """
     loss = checked_model(model).loss
     classes = model.classes
     if not isinstance(loss, ClassificationLoss) or classes is None:
         raise TypeError(f"predict_labels needs a built-in classification loss, but the model's is {brief(loss)}")
-    predictions = predict(model, X, offset=offset)
+    threshold = checked_threshold(loss, threshold)
+    predictions = predict(model, X, offset=offset, n_rounds=n_rounds)
     n_rows = predictions.shape[0]
     # Without x64, large ids would wrap or round on the device.
     are_numbers = classes.dtype.kind in "biuf" and _survive_on_device(classes)
     is_on_host = isinstance(predictions, np.ndarray)
     padded = with_copied_rows(predictions, padded_length(n_rows)) if is_on_host else predictions
-    codes = first_rows(_most_probable_codes(loss, padded), n_rows)
+    codes = first_rows(class_codes(loss, padded, threshold), n_rows)
     if is_traced(codes):
         if not are_numbers:
             raise TypeError(f"labels such as {classes.tolist()[0]!r} cannot be traced: use predict and model.classes")
-        is_nan = jnp.isnan(predictions).reshape(codes.shape[0], loss.n_scores).any(1)
         below_every_class = min(int(classes[0]), 0) - 1
-        return jnp.where(is_nan, below_every_class, jnp.asarray(classes, int)[codes])
-    if np.isnan(np.asarray(predictions)).any():
+        return jnp.where(codes == UNDECIDED, below_every_class, jnp.asarray(classes, int)[codes])
+    if (np.asarray(codes) == UNDECIDED).any():
         raise ValueError("the model predicts NaN, so it has no labels; if it was fitted under jit, see model.valid")
     labels = classes[np.asarray(codes)]
     return jax.device_put(labels) if isinstance(X, jax.Array) and are_numbers else labels
@@ -233,7 +254,8 @@ def evaluate(
     weights: ArrayLike | None = None,
     *,
     offset: ArrayLike | None = None,
-    metric: Metric | None = None,
+    groups: ArrayLike | None = None,
+    metric: Metric | str | None = None,
 ) -> Any:
     """Compute a model's mean loss, or another metric, on some rows.
 
@@ -246,8 +268,9 @@ def evaluate(
         y: Targets for the `n` rows, in the same form as in `fit`.
         weights: Sample weights, of shape `(n,)`, which count as rows. The default is 1 for each row.
         offset: Added to the scores, and of their shape: `(n,)` or `(n, n_scores)`. The default is 0.
-        metric: A function `(predictions, y, weights)` to use in place of the loss. It gets weights of 1 if none are
-            given, and class codes in place of labels.
+        groups: Each row's query, of shape `(n,)`, for `ndcg` and `lambdarank`.
+        metric: One of `metrics` or its name, such as `"auc"` or `"ndcg@5"`, to use in place of the loss. Or a function
+            `(predictions, y, weights)`, which gets weights of 1 if none are given, and class codes in place of labels.
 
     Returns:
         The mean loss as a scalar, or whatever `metric` returns.
@@ -257,17 +280,21 @@ def evaluate(
         >>> model = je.fit(jax.random.key(0), je.constant(), X, y)
         >>> float(je.evaluate(model, X, y + 2))
         5.0
+        >>> float(je.evaluate(model, X, y + 2, metric="mae"))
+        2.0
         >>> float(je.evaluate(model, X, y + 2, metric=lambda predictions, y, weights: abs(predictions - y).max()))
         3.0
     """
-    return run_on(find_layout(X), partial(_evaluate, metric), model, X, y, weights, offset)
+    return run_on(find_layout(X), partial(_evaluate, metric_or_function(metric)), model, X, y, weights, offset, groups)
 
 
-def _evaluate(metric: Metric | None, model: Model, X: ArrayLike, y: PyTree, weights: Any, offset: Any) -> Any:
-    data, valid, rows = data_and_rows_for(model, X, y, weights, offset)
+def _evaluate(
+    metric: Metric | None, model: Model, X: ArrayLike, y: PyTree, weights: Any, offset: Any, groups: Any
+) -> Any:
+    data, valid, rows = data_and_rows_for(model, X, y, weights, offset, groups)
     if metric is not None:
         predictions = predictions_of(predictor(model), data.X, data.offset)
-        return _apply_metric(metric, model, X, rows, predictions, data, valid)
+        return apply_metric(metric, model, X, rows, predictions, data, valid)
     scores = scores_of(predictor(model), data.X, data.offset)
     return postprocess(model, X, _mean_loss(model.loss, scores, data), valid, shift=False)
 
@@ -280,7 +307,8 @@ def oob_evaluate(
     weights: ArrayLike | None = None,
     *,
     offset: ArrayLike | None = None,
-    metric: Metric | None = None,
+    groups: ArrayLike | None = None,
+    metric: Metric | str | None = None,
 ) -> Any:
     """Estimate the test loss of a bagged model from its training rows: `evaluate` with `oob_predict`'s predictions.
 
@@ -292,13 +320,15 @@ def oob_evaluate(
         y: The training targets.
         weights: Sample weights, of shape `(n,)`, which count as rows. The default is 1 for each row.
         offset: The offset of these rows, which is added to the scores. It has their shape, and the default is 0.
-        metric: A function `(predictions, y, weights)` to use in place of the loss. It gets weights of 1 if none are
-            given, and class codes in place of labels.
+        groups: Each row's query, of shape `(n,)`, for `ndcg` and `lambdarank`.
+        metric: One of `metrics` or its name, such as `"auc"` or `"ndcg@5"`, to use in place of the loss. Or a function
+            `(predictions, y, weights)`, which gets weights of 1 if none are given, and class codes in place of labels.
 
     Returns:
         The mean out-of-bag loss as a scalar, or whatever `metric` returns.
     """
-    data, valid, rows = data_and_rows_for(model, X, y, weights, offset)
+    metric = metric_or_function(metric)
+    data, valid, rows = data_and_rows_for(model, X, y, weights, offset, groups)
     model_and_bags = _with_bags(model, rows.n_rows, len(data.X))
     valid &= check_training_rows(model, data)
     predictions, is_out_of_bag = _out_of_bag(model_and_bags, data.X, data.offset)
@@ -306,45 +336,12 @@ def oob_evaluate(
     data = data.replace(weights=out_of_bag_weights)
     _require_some_out_of_bag(data.weights)
     if metric is not None:
-        return _apply_metric(metric, model, X, rows, predictions, data, valid)
+        return apply_metric(metric, model, X, rows, predictions, data, valid)
     return postprocess(model, X, _mean_out_of_bag_loss(model.loss, predictions, data), valid, shift=False)
 
 
 def _survive_on_device(numbers: np.ndarray) -> bool:
     return np.array_equal(numbers.astype(jax.dtypes.canonicalize_dtype(numbers.dtype)), numbers)
-
-
-def _apply_metric(
-    metric: Metric, model: Model, X: ArrayLike, rows: Rows, predictions: Any, data: Data, valid: Validity
-) -> Any:
-    """The metric of the user's own rows, in the user's units, and NaN unless they and the model are valid."""
-    targets, weights = data.y, data.weights
-    # On a mesh the rows stay where they are, with those that even out the shards.
-    if not data.n_padding:
-        predictions, targets, weights = first_rows((predictions, targets, weights), rows.n_rows)
-    origins = row_origins(model._schema, model.loss, rows)
-    if origins is not None:
-        origins = with_copied_rows(origins, len(weights))
-        if is_addressable(predictions):
-            # Only the host can add a large offset without rounding the predictions away.
-            X = None
-    predictions = postprocess(model, X, predictions, origins=origins)
-    on_host = isinstance(predictions, np.ndarray) and not is_traced(data)
-    xp = np if on_host else jnp
-    targets, weights = jax.tree.map(xp.asarray, (targets, weights))
-    if model._schema.target_shift is not None:
-        # `data.y` is shifted and rounded, so the metric gets the targets as they were given.
-        unshifted = target_arrays("y", rows.raw.y, len(weights))
-        has_weight = weights > 0
-        filler = unshifted[has_weight.argmax()][None]
-        targets = xp.where(per_row(has_weight, unshifted), unshifted, filler)
-    elif isinstance(model.loss, ClassificationLoss) and model.loss.score_shape:
-        targets = targets.astype("int32")
-    result = metric(predictions, targets, weights)
-    valid = model.valid & valid
-    if not is_traced(valid) and valid:
-        return result
-    return jax.tree.map(lambda value: value * jnp.where(valid, 1, jnp.nan), result)
 
 
 def _require_some_out_of_bag(weights: Array) -> None:
@@ -359,11 +356,6 @@ def _with_bags(model: Model, n_rows: int, length: int) -> tuple[Model, Array]:
     """The `predictor`, and the rows that its members saw, which include any padding up to `length`."""
     part = require_out_of_bag(model, placeholder_row(model), _NEEDS_BAGGING)
     return predictor(model), part.learner.bags(part.params, n_rows, length)
-
-
-@bounded_jit
-def _most_probable_codes(loss: ClassificationLoss, predictions: ArrayLike) -> Array:
-    return loss.decide(predictions)
 
 
 @bounded_jit
