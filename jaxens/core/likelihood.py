@@ -30,6 +30,11 @@ class Likelihood(Loss):
         return self.predicts_spread
 
     @property
+    def _n_averaged(self) -> int:
+        """With no free scale, the loss is the mean of this many terms, whose sum is the negative log-likelihood."""
+        return 1
+
+    @property
     def noise_exponent(self) -> float | None:
         """None if the loss is a negative log-likelihood as it stands.
 

@@ -87,6 +87,10 @@ class MultiLabel(Logistic):
     def score_shape(self) -> tuple[int, ...]:
         return (self.n_outputs,)
 
+    @property
+    def _n_averaged(self) -> int:
+        return self.n_outputs
+
     def for_targets(self, y: PyTree) -> Any:
         return Logistic().for_targets(y)
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxens.core.data import Data
-from jaxens.core.loss import Loss, Strata
+from jaxens.core.loss import Loss, Strata, is_multilabel
 from jaxens.core.numerics.arrays import divide, take
 from jaxens.sampling._draws import choose
 from jaxens.sampling._folds import Folds, count_held_out
@@ -47,6 +47,8 @@ def stratum_codes(data: Data, loss: Loss, needed_by: str) -> Array:
     strata = strata_of(data, loss)
     if strata is None:
         task = loss if data.line_search is None else data.line_search.loss.whole
+        if is_multilabel(task):
+            raise ValueError(f"{needed_by} needs one class for each row, but y has several labels a row")
         raise ValueError(f"{needed_by} draws within classes, so it needs a classification loss or cox, not {task}")
     return strata.codes
 

@@ -46,7 +46,7 @@ class Posterior(Combiner):
                 # At each member's maximum-likelihood noise scale, it is `noise_exponent * log(loss / best_loss)`.
                 best_loss = jnp.maximum(weighted_mean_or_zero(best_losses, weights), 1e-30)
                 excess = noise_exponent * jnp.log1p(jnp.clip(excess / best_loss, -0.999999, 1e30))
-            log_likelihood = -total(weights) * excess
+            log_likelihood = -total(weights) * excess * as_likelihood(loss)._n_averaged
             log_prior = 0 if self.prior is None else jnp.log(self.prior)
             return jax.nn.softmax(log_likelihood + log_prior)
 
