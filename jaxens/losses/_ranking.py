@@ -164,8 +164,8 @@ def lambdarank(*, truncation: int = 30) -> Loss:
     `delta_ndcg` is the change in the query's NDCG if the two swapped places in the current ranking, with gains of
     `2 ** y - 1`. It is a constant to autodiff. The mean loss is over queries.
 
-    Give each row's query as `groups` in `fit` and `evaluate`, and as the fifth entry of `validation`. A query's rows need
-    not be adjacent. A query counts as often as the mean weight of its rows, and a row of weight 0 is not in it.
+    Give each row's query as `groups` in `fit` and `evaluate`, and as the fifth entry of `validation`. A query's rows
+    need not be adjacent. A query counts as often as the mean weight of its rows, and a row of weight 0 is not in it.
 
     Args:
         truncation: Only pairs with a row among this many at the top count, so time and memory grow as

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -22,14 +23,20 @@ class Epoch(NamedTuple):
     n_batches: Array
 
 
-def draw_epoch(key: Array, weights: Array, batch_size: int, importance: Array | None = None) -> Epoch:
-    """As many draws as rows of positive weight: each once or, with replacement, in proportion to `importance`."""
+def draw_epoch(
+    key: Array, weights: Array, batch_size: int, importance: Array | None = None, queries: Array | None = None
+) -> Epoch:
+    """As many draws as rows of positive weight: each once or, with replacement, in proportion to `importance`.
+
+    With `queries`, which are codes, the rows of each share a batch unless the end of one falls among them.
+    """
     units = Units.of(weights, None)
     n_rows = len(weights)
     row_of_unit, _ = true_positions(weights > 0, n_rows)
     normalized_weights = divide(weights, total(weights))
     if importance is None:
-        rows = take(row_of_unit, units.order_by(units.random_bits(key)))
+        sort_keys = [units.random_bits(key)] if queries is None else _keys_by_query(key, units, queries, row_of_unit)
+        rows = take(row_of_unit, units.order_by(*sort_keys))
         factors = take(normalized_weights, rows)
     else:
         mean_importance = weighted_mean_or_zero(importance, weights)
@@ -45,7 +52,20 @@ def draw_epoch(key: Array, weights: Array, batch_size: int, importance: Array | 
     n_batches = (units.count + batch_size - 1) // batch_size
     rows_per_batch = min(batch_size, n_rows)
     max_batches = -(-n_rows // rows_per_batch)
-    draw = jnp.arange(max_batches)[:, None] + n_batches * jnp.arange(rows_per_batch)[None]
+    batch, place = jnp.arange(max_batches)[:, None], jnp.arange(rows_per_batch)[None]
+    draw = batch + n_batches * place
     exists = draw < units.count
+    if queries is not None:
+        # Batches of the same sizes, but of consecutive draws.
+        size, n_larger = jnp.divmod(units.count, jnp.maximum(n_batches, 1))
+        draw = batch * size + jnp.minimum(batch, n_larger) + place
+        exists &= batch < n_batches
     draw = jnp.where(exists, draw, 0)
     return Epoch(take(rows, draw), jnp.where(exists, n_batches * take(factors, draw), 0), n_batches)
+
+
+def _keys_by_query(key: Array, units: Units, queries: Array, row_of_unit: Array) -> list[Array]:
+    """Sort keys that shuffle the queries, and then the rows of each."""
+    query_key, row_key = jax.random.split(key)
+    by_query = Units.of(units.weights, queries)
+    return [take(by_query.random_bits(query_key), take(by_query.unit_of_row, row_of_unit)), units.random_bits(row_key)]
