@@ -13,17 +13,21 @@ from jaxens.core.checks import ArrayLike
 from jaxens.core.extras import needing
 from jaxens.core.foreign_names import advice
 from jaxens.core.learner import Learner
-from jaxens.core.loss import ClassificationLoss
+from jaxens.core.loss import ClassificationLoss, is_multilabel
 from jaxens.core.pytree import Spec, brief
 from jaxens.data.frames import is_frame
+from jaxens.data.labels import Classes
+from jaxens.data.rows import RawRows
 from jaxens.explain import gain_importance
 from jaxens.factory_calls import call_that_makes
 from jaxens.learners.linear import FittedLinear
+from jaxens.losses._classification import Logistic, MultiLabel
 from jaxens.recipes import gradient_boosting
 
 with needing("sklearn", "jaxens.sklearn"):
     from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
     from sklearn.utils import check_array, check_random_state, column_or_1d
+    from sklearn.utils.class_weight import compute_class_weight
     from sklearn.utils.metaestimators import available_if
     from sklearn.utils.multiclass import check_classification_targets
     from sklearn.utils.validation import check_is_fitted, validate_data
@@ -116,13 +120,21 @@ class _Estimator(BaseEstimator):
             y = checks.rows("y", y, len(y))
         return np.asarray(check_array(y, ensure_2d=False, dtype=None, input_name="y"))
 
-    def _fit(self, X: ArrayLike, y: np.ndarray, loss: Any, weights: Any, groups: Any) -> Self:
+    def _validation_rows(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike, groups: Any) -> RawRows | None:
+        if all(each is None for each in (X, y, sample_weight, groups)):
+            return None
+        if X is None or y is None:
+            raise ValueError("validation rows need both X_val and y_val")
+        X = validate_data(self, X, reset=False, skip_check_array=is_frame(X), ensure_all_finite=False)
+        return RawRows(X, self._validate_y(y), _as_row_counts(sample_weight), groups=groups)
+
+    def _fit(self, rows: RawRows, loss: Any, validation: RawRows | None) -> Self:
         if isinstance(self.random_state, int | np.integer):
             seed = self.random_state
         else:
             seed = check_random_state(self.random_state).randint(2**31)
         key = jax.random.key(seed)
-        self.model_ = fit(key, self._learner, X, y, loss=loss, weights=weights, groups=groups)
+        self.model_ = fit(key, self._learner, **rows._asdict(), loss=loss, validation=validation)
         return self
 
 
@@ -137,12 +149,17 @@ class Classifier(ClassifierMixin, _Estimator):
 
     Args:
         learner: Any learner; `gradient_boosting()` by default.
-        loss: A classification loss. By default it is `logistic()` for two classes and `softmax()` for more.
+        loss: A classification loss. By default it is `logistic()` for two classes and `softmax()` for more. Several
+            labels a row need `logistic()`.
+        class_weight: A factor on the weight of each class's rows, in training and validation: a dict from labels, or
+            `"balanced"`, which gives every class the same total. With several labels a row, it is `"balanced"` or a
+            list of dicts, and a row's factors are multiplied together.
         random_state: An int, which seeds the fit's key, or a NumPy `RandomState` or None, from which a seed is drawn.
 
     Attributes:
         model_: The fitted jaxens model. Its classes are positions in `classes_`.
-        classes_: The sorted class labels, of shape `(n_classes,)`.
+        classes_: The sorted class labels, of shape `(n_classes,)`. Of two, the second is the positive class. With
+            several labels a row, `(n_labels, 2)`: the 0 and 1 of each.
         n_features_in_: The number of columns seen in `fit`.
         feature_names_in_: Their names, if `X` was a data frame whose column names are all strings.
 
@@ -153,29 +170,72 @@ class Classifier(ClassifierMixin, _Estimator):
         ['low', 'high']
     """
 
-    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike = None, groups: ArrayLike = None) -> Self:
+    def __init__(
+        self, learner: Learner | None = None, *, loss: Any = None, class_weight: Any = None, random_state: Any = 0
+    ) -> None:
+        super().__init__(learner, loss=loss, random_state=random_state)
+        self.class_weight = class_weight
+
+    def fit(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        sample_weight: ArrayLike = None,
+        groups: ArrayLike = None,
+        *,
+        X_val: ArrayLike = None,
+        y_val: ArrayLike = None,
+        sample_weight_val: ArrayLike = None,
+        groups_val: ArrayLike = None,
+    ) -> Self:
         """Fit the learner.
 
         Args:
             X: A data frame, or an array of shape `(n, n_features)` with NaN for missing values.
-            y: Class labels of shape `(n,)`, with at least two classes.
+            y: Class labels of shape `(n,)`, with at least two classes, or `(n, n_labels)` of 0 and 1.
             sample_weight: Row weights of shape `(n,)`. A weight of 3 means the row three times, and 0 means no row.
                 Weights that add up to 1 are first scaled to a mean of 1.
             groups: Labels of shape `(n,)`, for rows that resampling and holdouts must keep together.
+            X_val: Validation rows, for the loss history and for `patience`. A pipeline transforms them only if its
+                `transform_input` names them.
+            y_val: Their targets, which must come with them.
+            sample_weight_val: Their weights.
+            groups_val: Their groups, which are the queries under `lambdarank` and `ndcg`.
 
         Returns:
             This estimator, fitted.
         """
-        X = self._validate_X(X, fitting=True)
-        y = column_or_1d(self._validate_y(y), warn=True)
-        check_classification_targets(y)
-        weights = _as_row_counts(sample_weight)
+        X, y = self._validate_X(X, fitting=True), self._validate_labels(y)
+        validation = self._validation_rows(X_val, y_val, sample_weight_val, groups_val)
         # A class of weight 0 keeps its column, on which scikit-learn's meta-estimators rely.
-        self.classes_, codes = np.unique(y, return_inverse=True)
-        n_classes = len(self.classes_)
+        # The numbers of two labels' columns would look like two classes to its scorers.
+        self.classes_ = np.unique(y) if y.ndim == 1 else np.tile(np.array([0, 1], y.dtype), (y.shape[1], 1))
+        loss = self._loss_for(y)
+        rows = RawRows(X, self._codes("y", y), _as_row_counts(sample_weight), groups=groups)
+        if validation is not None:
+            validation = validation._replace(y=self._codes("y_val", self._validate_labels(y_val)))
+        if self.class_weight is not None:
+            factors = self._class_factors(y, rows)
+            rows, validation = _reweighted(rows, factors), validation and _reweighted(validation, factors)
+        return self._fit(rows, loss, validation)
+
+    def _validate_labels(self, y: ArrayLike) -> np.ndarray:
+        labels = self._validate_y(y)
+        check_classification_targets(labels)
+        if labels.ndim == 1 or labels.shape[1] == 1:
+            return np.asarray(column_or_1d(labels, warn=True))
+        if not np.isin(labels, (0, 1)).all():
+            raise ValueError("a y of several columns must hold 0 and 1; for more classes, use MultiOutputClassifier")
+        return labels
+
+    def _loss_for(self, y: np.ndarray) -> Any:
+        loss, n_classes = self.loss, len(self.classes_)
+        if y.ndim == 2:
+            if not self._takes_several_labels:
+                raise ValueError(f"use logistic(): y has several labels a row, which {loss} does not classify")
+            return losses.logistic()
         if n_classes < 2:
             raise ValueError("y has only one class")
-        loss = self.loss
         if loss is None:
             loss = losses.logistic() if n_classes == 2 else losses.softmax(n_classes)
         elif hasattr(loss, "n_labels") and loss.n_labels is None:
@@ -183,7 +243,38 @@ class Classifier(ClassifierMixin, _Estimator):
             loss = losses.softmax(n_classes)
         if getattr(loss, "n_labels", None) != n_classes:
             raise ValueError(f"y has {n_classes} classes, which {loss} does not classify")
-        return self._fit(X, codes, loss, weights, groups)
+        return loss
+
+    @property
+    def _takes_several_labels(self) -> bool:
+        return self.loss is None or type(self.loss) in (Logistic, MultiLabel)
+
+    def _codes(self, name: str, y: np.ndarray) -> np.ndarray:
+        """Positions in `classes_`, or the 0 and 1 of several labels."""
+        if y.ndim == 2:
+            return y.astype(int)
+        codes, _ = Classes.of(self.classes_).encode(name, y, np.ones(len(y), bool))
+        checks.require(name, "one of the classes of y", np.isin(codes, np.arange(len(self.classes_))), y)
+        return np.asarray(codes, int)
+
+    def _class_factors(self, y: np.ndarray, rows: RawRows) -> np.ndarray:
+        """What `class_weight` gives each class, (columns of y, classes)."""
+        setting, classes = self.class_weight, self.classes_ if y.ndim == 1 else np.arange(2)
+        columns = rows.y.reshape(len(y), -1).T
+        if isinstance(setting, str) and setting == "balanced":
+            weights, _ = checks.weights("sample_weight", rows.weights, len(y))
+            totals = np.array([np.bincount(column, weights, len(classes)) for column in columns])
+            equal_shares = totals.sum(1, keepdims=True) / np.count_nonzero(totals, axis=1, keepdims=True)
+            return np.asarray(equal_shares / np.where(totals > 0, totals, equal_shares))
+        dicts = setting if isinstance(setting, list) else [setting]
+        if len(dicts) != len(columns) or not all(isinstance(each, dict) for each in dicts):
+            raise ValueError(
+                f'class_weight must be "balanced", a dict, or a list with a dict for each label, got {setting!r:.60}'
+            )
+        factors = np.array([compute_class_weight(each, classes=classes, y=classes) for each in dicts])
+        if not (np.isfinite(factors) & (factors >= 0)).all():
+            raise ValueError(f"class_weight must be finite and not negative, got {setting!r:.60}")
+        return factors
 
     def predict(self, X: ArrayLike) -> np.ndarray:
         """Predict class labels.
@@ -192,11 +283,11 @@ class Classifier(ClassifierMixin, _Estimator):
             X: A data frame, or an array of shape `(n, n_features)`, with the training columns in the same order.
 
         Returns:
-            Labels from `classes_`, of shape `(n,)`.
+            Labels from `classes_`, of shape `(n,)`, or with several labels a row `(n, n_labels)` of 0 and 1.
         """
         X = self._validate_X(X)
         codes = np.asarray(predict_labels(self.model_, X), int)
-        return np.asarray(self.classes_[codes])
+        return codes.astype(self.classes_.dtype) if codes.ndim == 2 else np.asarray(self.classes_[codes])
 
     @available_if(_has_probabilities)
     def predict_proba(self, X: ArrayLike) -> np.ndarray:
@@ -206,12 +297,15 @@ class Classifier(ClassifierMixin, _Estimator):
             X: A data frame, or an array of shape `(n, n_features)`, with the training columns in the same order.
 
         Returns:
-            Probabilities of shape `(n, n_classes)`, with one column for each of `classes_`.
+            Probabilities of shape `(n, n_classes)`, with one column for each of `classes_`. With several labels a
+            row, each is that label's own probability.
         """
         X = self._validate_X(X)
         probabilities = np.asarray(self.model_(X), float)
         if probabilities.ndim == 1:
             return np.column_stack([1 - probabilities, probabilities])
+        if is_multilabel(self.model_.loss):
+            return probabilities
         # Probabilities from float32 add up to 1 only roughly in float64.
         return probabilities / probabilities.sum(1, keepdims=True)
 
@@ -227,6 +321,11 @@ class Classifier(ClassifierMixin, _Estimator):
         """
         X = self._validate_X(X)
         return np.asarray(self.model_(X), float)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = self._takes_several_labels
+        return tags
 
 
 class Regressor(RegressorMixin, _Estimator):
@@ -252,7 +351,18 @@ class Regressor(RegressorMixin, _Estimator):
         [0.0, 10.0]
     """
 
-    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike = None, groups: ArrayLike = None) -> Self:
+    def fit(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        sample_weight: ArrayLike = None,
+        groups: ArrayLike = None,
+        *,
+        X_val: ArrayLike = None,
+        y_val: ArrayLike = None,
+        sample_weight_val: ArrayLike = None,
+        groups_val: ArrayLike = None,
+    ) -> Self:
         """Fit the learner.
 
         Args:
@@ -261,6 +371,11 @@ class Regressor(RegressorMixin, _Estimator):
             sample_weight: Row weights of shape `(n,)`. A weight of 3 means the row three times, and 0 means no row.
                 Weights that add up to 1 are first scaled to a mean of 1.
             groups: Labels of shape `(n,)`, for rows that resampling and holdouts must keep together.
+            X_val: Validation rows, for the loss history and for `patience`. A pipeline transforms them only if its
+                `transform_input` names them.
+            y_val: Their targets, which must come with them.
+            sample_weight_val: Their weights.
+            groups_val: Their groups, which are the queries under `lambdarank` and `ndcg`.
 
         Returns:
             This estimator, fitted.
@@ -268,7 +383,8 @@ class Regressor(RegressorMixin, _Estimator):
         X = self._validate_X(X, fitting=True)
         y = self._validate_y(y).astype(float)
         self._is_column = y.shape[1:] == (1,)
-        return self._fit(X, y, self.loss, _as_row_counts(sample_weight), groups)
+        validation = self._validation_rows(X_val, y_val, sample_weight_val, groups_val)
+        return self._fit(RawRows(X, y, _as_row_counts(sample_weight), groups=groups), self.loss, validation)
 
     def predict(self, X: ArrayLike) -> np.ndarray:
         """Predict the targets.
@@ -297,6 +413,15 @@ def _as_row_counts(sample_weight: ArrayLike) -> np.ndarray | None:
     weights: np.ndarray = check_array(sample_weight, ensure_2d=False, input_name="sample_weight")
     are_shares = abs(weights.sum(dtype=float) - 1) < _SHARES_TOLERANCE and weights.min() >= 0
     return weights * np.count_nonzero(weights) if are_shares else weights
+
+
+def _reweighted(rows: RawRows, class_factors: np.ndarray) -> RawRows:
+    """The rows, whose `y` holds codes, with their weights times the factors of their classes."""
+    codes = rows.y.reshape(len(rows.y), -1)
+    if codes.shape[1] != len(class_factors):
+        raise ValueError(f"y_val has {codes.shape[1]} columns, but y has {len(class_factors)}")
+    weights, _ = checks.weights("sample_weight", rows.weights, len(codes))
+    return rows._replace(weights=weights * np.take_along_axis(class_factors.T, codes, 0).prod(1))
 
 
 def _direct_params(value: Any) -> dict[str, Any]:
