@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxens.api.model import Model
 from jaxens.core.learner import Learner
-from jaxens.core.loss import ClassificationLoss, Loss
+from jaxens.core.loss import ClassificationLoss, Loss, is_multilabel
 from jaxens.core.pytree import PyTree
 from jaxens.data.labels import Classes
 from jaxens.data.schema import Schema
@@ -124,7 +124,9 @@ def _classes(source: Source) -> Classes | None:
     loss = source.loss
     if not isinstance(loss, ClassificationLoss):
         return None
-    labels = np.arange(loss.n_labels or 0) if source.classes is None else np.asarray(source.classes)
+    # With several labels a row, an estimator's classes may be the numbers of the columns.
+    has_codes = source.classes is None or is_multilabel(loss)
+    labels = np.arange(loss.n_labels or 0) if has_codes else np.asarray(source.classes)
     if len(labels) != loss.n_labels:
         raise unsupported("this classifier", f"its objective has {loss.n_labels} classes, and it has {len(labels)}")
     return Classes.of(labels)

@@ -153,6 +153,8 @@ def _loss_and_scale(dump: dict[str, Any], params: dict[str, Any]) -> tuple[Loss,
         case "tweedie":
             power = params["tweedie_variance_power"]
             loss = losses.poisson() if power == 1 else losses.tweedie(power)
+        case "lambdarank" | "rank_xendcg":
+            loss = losses.lambdarank(truncation=params.get("lambdarank_truncation_level", 30))
         case _:
             raise unsupported(f"LightGBM's objective {name!r}", "no loss here matches it")
     return loss, 1.0

@@ -118,7 +118,9 @@ def _loss(learner: dict[str, Any]) -> Loss:
         case "reg:quantileerror":
             return _quantile_loss(np.ravel(json.loads(objective["quantile_loss_param"]["quantile_alpha"])))
         case "binary:logistic" | "reg:logistic":
-            loss = losses.logistic()
+            return losses.logistic().for_targets(targets)
+        case "rank:ndcg" | "rank:pairwise" | "rank:map":
+            loss = losses.lambdarank()
         case "multi:softprob" | "multi:softmax":
             loss = losses.softmax(int(learner["learner_model_param"]["num_class"]))
         case "count:poisson":

@@ -563,7 +563,7 @@ def squared_error_objective(y, scores):
             "must increase",
             marks=pytest.mark.skipif(XGBOOST_VERSION >= (3, 3), reason="XGBoost itself refuses to train it"),
         ),
-        (xgboost(xgb.XGBClassifier), TARGETS["pair"] > 0, "2 targets"),
+        (xgboost(objective="count:poisson"), abs(TARGETS["pair"]), "2 targets"),
         (classic(ensemble.RandomForestClassifier), TARGETS["pair"] > 0, "several outputs"),
         (classic(ensemble.RandomForestClassifier), np.ones(N), "one class"),
         (classic(ensemble.GradientBoostingRegressor, init=LinearRegression()), SIGNAL, "init=LinearRegression"),
