@@ -11,7 +11,7 @@ from jaxens.core.checks import ArrayLike, Validity
 from jaxens.core.data import Data
 from jaxens.core.loss import ClassificationLoss, is_multilabel
 from jaxens.core.numerics.arrays import per_row
-from jaxens.core.pytree import PyTree, is_addressable, is_built_in, is_traced
+from jaxens.core.pytree import PyTree, is_addressable, is_traced
 from jaxens.data.padding import first_rows, padded_length, with_copied_rows, with_zero_rows
 from jaxens.data.rows import Rows, target_arrays
 from jaxens.data.targets import row_origins
@@ -37,7 +37,7 @@ def apply_metric(
 
 def _measure(metric: Metric, predictions: Any, targets: PyTree, weights: Any, groups: Any) -> Any:
     """Host rows are padded, so that nearby lengths share a program."""
-    if isinstance(weights, np.ndarray) and is_built_in(type(metric)) and metric._is_compiled:
+    if isinstance(weights, np.ndarray) and metric._is_compiled:
         length = padded_length(len(weights))
         predictions, targets, groups = jax.tree.map(
             lambda leaf: with_copied_rows(np.asarray(leaf), length), (predictions, targets, groups)

@@ -34,7 +34,8 @@ class ClassMetric(Metric):
         if _has_several_classes(predictions, y):
             last = predictions.shape[1] - 1
             return Rule("y", f"a class from 0 to {last}", (y >= 0) & (y <= last) & (y == (y * 1.0).round()), y)
-        return Rule("y", "a class, 0 or 1", (y == 0) | (y == 1), y)
+        hint = " (for more classes, give predictions of shape (n, K))" if y.ndim == 1 else ""
+        return Rule("y", f"a class, 0 or 1{hint}", (y == 0) | (y == 1), y)
 
     def _refusal(self, loss: Loss) -> str | None:
         # Of a user's own loss, only the values can tell.

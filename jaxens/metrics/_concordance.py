@@ -54,7 +54,6 @@ class Concordance(Metric):
             predictions = -predictions
         # At equal times the events come first, so a pair counts if an event is before any row with other keys.
         keys = sort_key(time), (event == 0).astype(jnp.int32)
-        weights = weights / total(weights)
         event_weights = weights * (event != 0)
 
         def pairs_in_order(key: Array) -> Array:

@@ -159,6 +159,9 @@ class Metric(Spec, abc.ABC):
             return jnp.where(per_row(has_weight, array), array, array[has_weight.argmax()][None])
 
         predictions, y, groups = jax.tree.map(filled, (predictions.astype(float), y, groups))
+        if self._is_compiled:
+            # XLA turns a ratio of means into a ratio of products of sums, which could overflow.
+            weights = weights / weights.max()
         value = self._compute(predictions, y, weights, groups)
         # A product, so that gradients are NaN too.
         return value * jnp.where(valid & ~jnp.isnan(predictions).any(), 1, jnp.nan)

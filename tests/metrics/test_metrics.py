@@ -162,6 +162,13 @@ def test_host_doubles_keep_their_digits():
     assert metrics.auc(jnp.asarray(predictions), y).dtype == jnp.result_type(float)
 
 
+def test_the_scale_of_the_weights_does_not_matter():
+    for metric, task in EACH:
+        predictions, y, weights = map(np.float32, rows(task))
+        for scale in (1e-30, 1e30):
+            assert metric(predictions, y, scale * weights) == pytest.approx(metric(predictions, y, weights), abs=1e-5)
+
+
 def test_zeros_of_both_signs_are_tied():
     assert metrics.auc([-0.0, 0.0], [0, 1]) == 0.5
 
@@ -169,7 +176,7 @@ def test_zeros_of_both_signs_are_tied():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: metrics.auc([0, 1], [0.2, 0.7]), "for auc, y must be a class, 0 or 1, but row 0 is 0.2"),
+        (lambda: metrics.auc([0, 1], [0.2, 0.7]), "for auc, y must be a class, 0 or 1.*but row 0 is 0.2"),
         (lambda: metrics.auc([0.2, 0.7], ["no", "yes"]), r"je.evaluate\(model, X, y"),
         (lambda: metrics.auc([0.2, 0.7], [0, 1, 1]), "lengths must match"),
         (lambda: metrics.auc([0.2, 0.7], [0, 1], [1, -1]), "not negative"),
