@@ -21,7 +21,7 @@ from jaxens.data.padding import with_copied_rows, with_zero_rows
 from jaxens.data.rows import RawRows, Rows, read_rows
 from jaxens.data.schema import Schema
 from jaxens.data.targets import encode_targets
-from jaxens.losses._ranking import Lambdarank
+from jaxens.losses._ranking import Lambdarank, check_has_pairs
 
 
 def assemble_data(schema: Schema, loss: Loss, rows: Rows, *, pad: bool = False) -> tuple[Data, Validity]:
@@ -65,6 +65,8 @@ def assemble_data(schema: Schema, loss: Loss, rows: Rows, *, pad: bool = False) 
 def training_data(schema: Schema, loss: Loss, rows: Rows, validation: Any, *, pad: bool) -> tuple[Data, Validity]:
     """`assemble_data`, with `fit`'s argument `validation`."""
     data, valid = assemble_data(schema, loss, rows, pad=pad)
+    if isinstance(loss, Lambdarank):
+        check_has_pairs(data.y, data.weights)
     validation_data: Data | None = None
     validation_valid: Validity = True
     if validation is not None:

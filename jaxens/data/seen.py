@@ -18,7 +18,7 @@ from jaxens.core.numerics.hashing import HashFilter, combine_hashes, digest, has
 from jaxens.core.numerics.sums import segment_totals
 from jaxens.core.pytree import Struct
 from jaxens.data.padding import with_zero_rows
-from jaxens.losses._ranking import RankingTargets
+from jaxens.losses._pairs import RankingTargets
 
 _ROW_BITS_PER_LEVEL = 2**15
 _GROUP_BITS_PER_LEVEL = 2**12

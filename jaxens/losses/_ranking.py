@@ -1,118 +1,39 @@
 """LambdaRank: a logistic loss on the pairs of each query, weighted by what swapping them would do to its NDCG."""
 
 from functools import partial
-from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 
 from jaxens.core import settings
 from jaxens.core.loss import Loss
-from jaxens.core.numerics.arrays import add_rows, divide, take, take_cells
+from jaxens.core.numerics.arrays import add_rows, divide, take
 from jaxens.core.numerics.derivatives import gradient_and_curvature
-from jaxens.core.numerics.sums import total
 from jaxens.core.programs import bounded_jit
-from jaxens.core.pytree import PyTree, static
+from jaxens.core.pytree import PyTree, is_addressable, static
 from jaxens.losses._classification import softplus
 from jaxens.losses._coupled import CoupledLoss
-from jaxens.losses._regression import squared_error
+from jaxens.losses._pairs import Ranking, RankingTargets, discount, pairs_of
+from jaxens.losses._regression import SquaredError
 
 _MAX_RELEVANCE = 30
 _MAX_TRUNCATION = 10**6
-
-
-class RankingTargets(NamedTuple):
-    """`Data.y` under `Lambdarank`. The queries are here so that they follow the targets wherever rows are selected.
-
-    Attributes:
-        relevance: The user's `y`.
-        query: Int32 codes.
-        gain: `2 ** relevance - 1`, over the ideal DCG of the query, which would otherwise cost a sort in each round.
-    """
-
-    relevance: Array
-    query: Array
-    gain: Array
-
-
-class _Ranking(NamedTuple):
-    """The rows sorted by query, and within it by falling score. Ties keep their order, and rows of weight 0 come last.
-
-    Attributes:
-        order: The row at each position.
-        first: For each position, that of its query's top row.
-        rank: For each position, the number of rows above it in its query.
-    """
-
-    order: Array
-    first: Array
-    rank: Array
-
-    @classmethod
-    def of(cls, scores: Array, query: Array, weights: Array) -> "_Ranking":
-        position = jnp.arange(len(scores), dtype=jnp.int32)
-        query = jnp.where(weights > 0, query, jnp.iinfo(jnp.int32).max)
-        query, _, order = lax.sort((query, -lax.stop_gradient(scores), position), num_keys=2)
-        first = lax.cummax(jnp.where(query != jnp.roll(query, 1), position, 0))
-        return cls(order, first, position - first)
-
-    def query_sums(self, columns: Array) -> Array:
-        """Sums of (positions, columns) over each query, at the position of its top row, and 0 at the others."""
-        return add_rows(jnp.zeros_like(columns), self.first, columns)
-
-    def by_row(self, by_position: Array) -> Array:
-        return jnp.zeros_like(by_position).at[self.order].set(by_position, unique_indices=True)
-
-
-class _Pairs(NamedTuple):
-    """Each row of a ranking, paired with the top rows of its query that lie above it: (positions, truncation).
-
-    Attributes:
-        differences: The upper row's score less the lower row's.
-        signed_weights: The pair's weight times the NDCG that swapping it would lose. It is negative if the lower row is
-            the more relevant, and 0 where there is no pair.
-        total_weight: That of all the queries.
-    """
-
-    ranking: _Ranking
-    differences: Array
-    signed_weights: Array
-    total_weight: Array
-
-    @classmethod
-    def of(cls, scores: Array, y: RankingTargets, weights: Array, truncation: int) -> "_Pairs":
-        scores = jnp.where(weights > 0, jnp.asarray(scores, float), 0)
-        ranking = _Ranking.of(scores, y.query, weights)
-        scores, gains, weights = (take(column, ranking.order) for column in (scores, y.gain, weights))
-        query_weights = divide(*ranking.query_sums(jnp.stack([weights, weights > 0], 1)).T)
-        shares = divide(weights, take(query_weights, ranking.first))
-
-        upper_rank = jnp.arange(min(truncation, len(scores)), dtype=jnp.int32)[None]
-        exists = upper_rank < ranking.rank[:, None]
-        upper = jnp.where(exists, ranking.first[:, None] + upper_rank, 0)
-        lost_ndcg = (take(gains, upper) - gains[:, None]) * (_discount(upper_rank) - _discount(ranking.rank)[:, None])
-        signed_weights = jnp.where(exists, lost_ndcg * take(weights, upper) * shares[:, None], 0)
-        differences = jnp.where(exists, take(scores, upper) - scores[:, None], 0)
-        return cls(ranking, differences, signed_weights, total(query_weights))
-
-    def sums_by_row(self, terms: Array, sign_if_lower: int) -> Array:
-        """For each row, the sum of the terms of all the pairs that it is in."""
-        _, first, rank = self.ranking
-        width = terms.shape[1]
-        as_upper = take_cells(self.ranking.query_sums(terms), first, jnp.minimum(rank, width - 1))
-        return self.ranking.by_row(jnp.where(rank < width, as_upper, 0) + sign_if_lower * terms.sum(1))
-
-
-def _discount(rank: Array) -> Array:
-    return 1 / jnp.log2(rank.astype(float) + 2)
 
 
 def _pair_loss(difference: Array, signed_weight: Array) -> Array:
     return jnp.abs(signed_weight) * softplus(jnp.where(signed_weight > 0, -difference, difference))
 
 
+class RelativeRelevance(SquaredError):
+    """The squared error that stands in for `Lambdarank` in a tree on its own."""
+
+    min_leaf_weight = 10.0
+
+
 class Lambdarank(CoupledLoss):
+    traits = CoupledLoss.traits.replace(smooth=True)
+    min_leaf_weight = 10.0
     domain = f"a relevance from 0 to {_MAX_RELEVANCE}"
 
     truncation: int = static(default=30)
@@ -120,26 +41,33 @@ class Lambdarank(CoupledLoss):
     def mean(self, scores: Array, y: RankingTargets, weights: Array) -> Array:
         if not isinstance(y, RankingTargets):
             raise TypeError(f"use je.evaluate(model, X, y, groups=queries): {self} needs each row's query")
-        pairs = _Pairs.of(scores, y, weights, self.truncation)
+        pairs = pairs_of(scores, y, weights, self.truncation)
         return divide(_pair_loss(pairs.differences, pairs.signed_weights).sum(), pairs.total_weight)
 
     def _row_derivatives(self, scores: Array, y: RankingTargets, weights: Array) -> tuple[Array, Array]:
-        pairs = _Pairs.of(scores, y, weights, self.truncation)
-        derivatives = partial(gradient_and_curvature, _pair_loss, smooth=True)
-        slopes, curvatures = jax.vmap(jax.vmap(derivatives))(pairs.differences, pairs.signed_weights)
+        pairs = pairs_of(scores, y, weights, self.truncation)
+        derivatives = jnp.vectorize(partial(gradient_and_curvature, _pair_loss, smooth=True))
+        slopes, curvatures = derivatives(pairs.differences, pairs.signed_weights)
         return divide(pairs.sums_by_row(slopes, -1), weights), divide(pairs.sums_by_row(curvatures, 1), weights)
 
     def admits(self, y: Array) -> Array:
         return (y >= 0) & (y <= _MAX_RELEVANCE)
 
-    @bounded_jit
     def targets(self, relevance: Array, query: Array, weights: Array) -> RankingTargets:
         """From checked relevances, query codes and weights."""
+        targets = RankingTargets(relevance, query, self._normalized_gains(relevance, query, weights))
+        if not is_addressable(query):
+            return targets
+        has_weight = np.asarray(weights) > 0 if is_addressable(weights) else np.ones(len(query), bool)
+        return targets.with_slots(np.asarray(query), has_weight)
+
+    @bounded_jit
+    def _normalized_gains(self, relevance: Array, query: Array, weights: Array) -> Array:
         gains = jnp.exp2(relevance) - 1
-        ideal = _Ranking.of(relevance, query, weights)
-        terms = jnp.where(ideal.rank < self.truncation, take(gains, ideal.order) * _discount(ideal.rank), 0)
+        ideal = Ranking.of(relevance, query, weights)
+        terms = jnp.where(ideal.rank < self.truncation, take(gains, ideal.order) * discount(ideal.rank), 0)
         ideal_dcg = ideal.by_row(take(ideal.query_sums(terms[:, None])[:, 0], ideal.first))
-        return RankingTargets(relevance, query, divide(gains, ideal_dcg))
+        return divide(gains, ideal_dcg)
 
     def _metric_targets(self, y: RankingTargets) -> Array:
         return y.relevance
@@ -151,7 +79,18 @@ class Lambdarank(CoupledLoss):
         """Regression on the relevance, less any offset, and less the mean of its query, which no ranking shows."""
         residuals = y.relevance if offset is None else y.relevance - offset
         sums = add_rows(jnp.zeros((len(weights), 2)), y.query, jnp.stack([weights * residuals, weights], 1))
-        return squared_error(), residuals - take(divide(*sums.T), y.query), None
+        return RelativeRelevance(), residuals - take(divide(*sums.T), y.query), None
+
+
+def check_has_pairs(y: RankingTargets, weights: Array) -> None:
+    """Raise if training rows that are not traced have nothing to rank."""
+    if not is_addressable((y, weights)):
+        return
+    relevance, query = (np.asarray(column)[np.asarray(weights) > 0] for column in (y.relevance, y.query))
+    one_of_query = np.zeros(len(weights), relevance.dtype)
+    one_of_query[query] = relevance
+    if (one_of_query[query] == relevance).all():
+        raise ValueError("no query has rows of different relevance: groups needs one label for all of a query's rows")
 
 
 def lambdarank(*, truncation: int = 30) -> Loss:
@@ -178,7 +117,8 @@ def lambdarank(*, truncation: int = 30) -> Loss:
     Example:
         >>> X, y = np.array([[0.0], [2.0], [1.0], [0.0], [1.0]]), [0, 2, 1, 3, 4]
         >>> queries = ["a", "a", "a", "b", "b"]
-        >>> model = je.fit(jax.random.key(0), je.gradient_boosting(), X, y, loss=je.losses.lambdarank(), groups=queries)
+        >>> ranker = je.gradient_boosting(min_leaf_weight=1)
+        >>> model = je.fit(jax.random.key(0), ranker, X, y, loss=je.losses.lambdarank(), groups=queries)
         >>> np.argsort(-model(X[:3])).tolist()
         [1, 2, 0]
 

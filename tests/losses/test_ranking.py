@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jaxens as je
+from jaxens.losses._pairs import SortedPairs, TablePairs, pairs_of
 from jaxens.sampling._minibatches import draw_epoch
 from tests.helpers import KEY
 
@@ -58,23 +59,30 @@ def reference(scores, y, queries, weights, truncation):
     return value, gradient, hessian, total_weight
 
 
-@pytest.mark.parametrize("truncation", [1, 4, 1000])
-def test_the_loss_and_its_derivatives_follow_the_formula(truncation):
+@pytest.mark.parametrize(
+    ("truncation", "layout"), [(1, SortedPairs), (1000, SortedPairs), (6, SortedPairs), (6, TablePairs)]
+)
+def test_the_loss_and_its_derivatives_follow_the_formula(truncation, layout):
     loss = je.losses.lambdarank(truncation=truncation)
 
     @jax.jit
-    def ours(scores, y, queries, weights):
-        y = loss.targets(y, queries, weights)
+    def ours(scores, y, weights):
+        assert isinstance(pairs_of(scores, y, weights, truncation), layout)
         return jax.value_and_grad(loss.mean)(scores, y, weights), loss._row_derivatives(scores, y, weights)
 
     for seed in range(6):
         rng = np.random.default_rng(seed)
         _, y, queries = documents(80, 1 + 6 * seed, seed)
+        if layout is TablePairs:
+            queries = rng.permutation(80) % (7, 8)[seed % 2]
         # Rounding makes ties.
         scores, weights = rng.normal(0, 2, 80).round(seed % 3), rng.choice([0, 0.5, 1, 3], 80)
         scores[weights == 0] = np.nan
         value, gradient, hessian, total_weight = reference(scores, y, queries, weights, truncation)
-        (mean, mean_gradient), (row_gradient, row_hessian) = ours(scores, y.astype(float), queries, weights)
+        targets = loss.targets(y.astype(float), queries, weights)
+        if layout is SortedPairs:
+            targets = targets.replace(slot=None, table_shape=None)
+        (mean, mean_gradient), (row_gradient, row_hessian) = ours(scores, targets, weights)
         np.testing.assert_allclose(mean, value / total_weight, rtol=1e-5)
         np.testing.assert_allclose(mean_gradient, gradient / total_weight, atol=1e-5)
         np.testing.assert_allclose(row_gradient * weights, gradient, atol=1e-5, rtol=1e-5)
@@ -90,7 +98,7 @@ def test_boosted_trees_are_lightgbms_without_its_normalisation():
     )
     peer.set_params(verbose=-1, n_jobs=1, min_child_samples=1)
     peer.fit(features, y, group=np.unique(queries, return_counts=True)[1])
-    learner = je.gradient_boosting(n_rounds=3, max_depth=2, l2=0, max_features=None)
+    learner = je.gradient_boosting(n_rounds=3, max_depth=2, l2=0, min_leaf_weight=1, max_features=None)
     ours = fit(learner, features, y, queries, loss=je.losses.lambdarank(truncation=5))
     np.testing.assert_allclose(ours(features), peer.booster_.predict(features), atol=1e-3)
 
@@ -135,8 +143,10 @@ def test_validation_rows_have_their_own_queries_and_offset():
     scores = np.asarray(model(NEW_X, offset=new_offset), float)
     value, _, _, n_queries = reference(scores, NEW_Y, NEW_QUERIES, np.ones(len(scores)), 30)
     np.testing.assert_allclose(model.params.validation_loss[-1], value / n_queries, rtol=1e-4)
-    # The trees undo an offset that is noise.
-    assert np.corrcoef(model(NEW_X), new_offset)[0, 1] < -0.2
+    evaluated = je.evaluate(model, NEW_X, NEW_Y, offset=new_offset, groups=NEW_QUERIES)
+    np.testing.assert_allclose(evaluated, value / n_queries, rtol=1e-4)
+    value, _, _, n_queries = reference(np.asarray(model(X, offset=offset), float), Y, QUERIES, np.ones(len(Y)), 30)
+    np.testing.assert_allclose(model.params.train_loss[-1], value / n_queries, rtol=1e-4)
 
 
 def test_bad_arguments_are_refused():
@@ -155,7 +165,7 @@ def test_bad_arguments_are_refused():
         je.losses.lambdarank(truncation=0)
     with pytest.raises(TypeError, match="groups=queries"):
         LOSS.mean(X[:, 0], Y, np.ones(len(Y)))
-    with pytest.warns(UserWarning, match="nothing to learn"):
+    with pytest.raises(ValueError, match="no query has rows of different relevance"):
         fit(groups=np.arange(len(Y)))
 
 
@@ -175,6 +185,13 @@ def test_it_maps_over_traced_queries_and_spoils_bad_relevances(model):
     good, bad = predict(np.stack([Y, Y - 1]), np.stack([QUERIES * 1000, QUERIES]))
     np.testing.assert_allclose(good, model(X), atol=1e-4)
     assert np.isnan(bad).all()
+
+
+@pytest.mark.slow
+def test_short_queries_give_the_same_model_from_a_table_as_from_a_sort():
+    queries = np.arange(len(Y)) % 23
+    from_sort = jax.jit(lambda queries: fit(groups=queries)(X))(queries)
+    np.testing.assert_allclose(fit(groups=queries)(X), from_sort, atol=1e-4)
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ from jaxens.core.numerics.sums import total, weighted, weighted_mean_or_zero
 from jaxens.core.solvers.line_search import JointLineSearch, LineSearch
 from jaxens.core.solvers.one_score import AllScores, OneScore, others_of_each
 from jaxens.ensembles.boosting import coupled
-from jaxens.losses import squared_error
+from jaxens.losses._regression import SquaredError
 
 # A hessian below this fraction of the mean counts as none.
 _TINY_HESSIAN = 1e-6
@@ -61,10 +61,16 @@ def derivatives_at(loss: Loss, rows: ScoredRows, rate: Array) -> Derivatives:
     return Derivatives(search.gradient, search.curvature, search)
 
 
+class _QuadraticModel(SquaredError):
+    """Stands in for a loss of coupled rows. Nothing checks a leaf's step, so a few rows must not decide it."""
+
+    min_leaf_weight = 10.0
+
+
 def _of_quadratic_model(gradient: Array, hessian: Array, rows: ScoredRows, rate: Array) -> Derivatives:
     """Newton's steps with no check, since a loss of coupled rows cannot be evaluated leaf by leaf."""
     hessian = _kept_positive(hessian, gradient, _TINY_HESSIAN * weighted_mean_or_zero(hessian, rows.data.weights))
-    model = OneScore(squared_error(), jnp.int32(0))
+    model = OneScore(_QuadraticModel(), jnp.int32(0))
     minimisers = Row((rows.scores - gradient / hessian, None), rows.scores)
     return Derivatives(gradient, hessian, LineSearch(model, minimisers, gradient, hessian, jnp.array(False), rate))
 
