@@ -240,6 +240,16 @@ def test_cross_validation_ranks_queries_that_it_has_not_seen():
 
 
 @pytest.mark.slow
+def test_a_wide_linear_model_stops_at_a_jump_in_the_loss():
+    for seed in range(3):
+        X, y, queries = documents(1000, 60, seed)
+        wide = np.column_stack([X, np.random.default_rng(seed).normal(size=(1000, 100))])
+        wide[:, 0] += np.random.default_rng(9).normal(size=1000)
+        # It would warn if it ran out of iterations.
+        assert ndcg(fit(je.linear(), wide, y, queries)(wide), y, queries) > 0.75
+
+
+@pytest.mark.slow
 def test_a_tree_learns_only_what_differs_within_queries():
     level = QUERIES % 5
     model = fit(je.tree(max_depth=2), np.column_stack([X, level]), Y + 5 * level)

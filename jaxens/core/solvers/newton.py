@@ -25,6 +25,7 @@ _MAX_LINE_SEARCH_TRIALS = 40
 # Unless a loss is separable and smooth, its curvature takes a pass over all the scores for each of them.
 _MAX_COUPLED_SCORES = 2**15
 _WIDTH_DECAY = 0.25
+_STUCK_AT_A_JUMP = 0.01
 # The constant c2 of the strong Wolfe curvature condition.
 _WOLFE_CURVATURE = 0.1
 
@@ -207,6 +208,8 @@ def solve(
             f"{brief(objective.loss)}, which has {objective.loss.n_scores:,}"
         )
     eps = jnp.finfo(start.dtype).eps
+    # A ranking loss jumps where two rows change places, and ever shorter steps would creep up to such a jump.
+    stuck_step_length = 0 if objective.loss._queries(objective.data.y) is None else _STUCK_AT_A_JUMP
 
     def iterate(state: _NewtonState) -> _NewtonState:
         params, width = state.params, state.width
@@ -219,7 +222,7 @@ def solve(
         # The squared Newton decrement, relative to the scale of the loss, and more if the line search went further.
         predicted_decrease = -slope * jnp.maximum(step_length, 1) / objective.loss_scale
         is_final_width = width <= final_width * 1.001
-        is_stuck = step_length == 0
+        is_stuck = step_length <= stuck_step_length
         is_rounding_noise = (predicted_decrease >= state.predicted_decrease) & (predicted_decrease < 10 * eps)
         has_stalled = is_stuck | is_rounding_noise
         tolerance = jnp.where(is_final_width, eps**1.5, 1e-3 * width)
