@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxens.core.interfaces import Homogeneous, MemberStack
 from jaxens.core.learner import Learner
+from jaxens.core.loss import Loss
 from jaxens.core.pytree import PyTree
 
 
@@ -50,6 +51,11 @@ class FoldModels(NamedTuple):
     """
 
     learner: Learner
+    loss: Loss
+
+    def predict(self, params: PyTree, X: Array) -> Array:
+        fits, fold_weights = params
+        return self.loss.pool(self.learner._predict_stack(fits, X), fold_weights)
 
     def member_stack(self, params: PyTree) -> MemberStack:
         fits, fold_weights = params

@@ -48,11 +48,11 @@ class Averaging(Committee, Composite):
         return params.replace(members=self.refit_members(key, params.members, data, loss))
 
     def _leaf_indices(self, params: FittedAverage, X: Array) -> Array:
-        members = separate_members(self, params.members)
+        members = separate_members(self, params.members, params.loss)
         return jnp.concatenate([learner._leaf_indices(member, X) for learner, member in members])
 
     def composition(self, params: FittedAverage) -> Composition:
-        return Composition(separate_members(self, params.members), self.combine, params.member_weights)
+        return Composition(separate_members(self, params.members, params.loss), self.combine, params.member_weights)
 
     def check_fit(self, params: FittedAverage, data: Data, loss: Loss) -> None:
         self.check_members(params.members, data, loss)

@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jaxens.core.blocks import map_in_blocks
 from jaxens.core.capabilities import Capabilities
+from jaxens.core.composite import Composite, Composition
 from jaxens.core.constraints import Constraints, MayUndoConstraints, is_named
 from jaxens.core.data import Data
 from jaxens.core.interfaces import Gated
@@ -24,6 +25,7 @@ from jaxens.core.pytree import PyTree, Struct, static
 from jaxens.core.refitting import Refitting
 from jaxens.core.stepping import SteppedLearner
 from jaxens.ensembles.committee import Committee, Members, working_bytes
+from jaxens.ensembles.composition import separate_members
 from jaxens.losses import softmax
 from jaxens.sampling._draws import choose
 from jaxens.sampling._units import Units
@@ -66,7 +68,7 @@ class _EmRun(NamedTuple):
     log_likelihood: Array
 
 
-class MixtureOfExperts(Committee, SteppedLearner, Gated, MayUndoConstraints):
+class MixtureOfExperts(Committee, SteppedLearner, Gated, Composite, MayUndoConstraints):
     """`learners` are the experts. A step is a whole run of EM from one random start."""
 
     gate: Learner
@@ -175,9 +177,9 @@ class MixtureOfExperts(Committee, SteppedLearner, Gated, MayUndoConstraints):
 
         def log_joint_of(rows: Data, losses: Array) -> Array:
             log_priors = jnp.log(jnp.maximum(self.gate.predict(gate, rows.X).T, _MIN_RESPONSIBILITY))
-            noise_exponent = as_likelihood(loss).noise_exponent
+            noise_exponent, n_averaged = as_likelihood(loss).noise_exponent, as_likelihood(loss)._n_averaged
             return log_priors - (
-                losses if noise_exponent is None else noise_exponent * (losses / noise + jnp.log(noise))
+                n_averaged * losses if noise_exponent is None else noise_exponent * (losses / noise + jnp.log(noise))
             )
 
         log_joint = log_joint_of(data, losses)
@@ -217,9 +219,15 @@ class MixtureOfExperts(Committee, SteppedLearner, Gated, MayUndoConstraints):
         return self.gate.predict(params.gate, X)
 
     def predict(self, params: FittedMixture, X: Array) -> Array:
-        predictions = self.predict_members(params, X)
-        gate_weights = self.gate.predict(params.gate, X)
-        pooled = jax.vmap(params.loss.pool, in_axes=(1, 0))(predictions, gate_weights)
+        return self._pool(params, jnp.moveaxis(self.predict_members(params, X), 0, 1), X)
+
+    def composition(self, params: FittedMixture) -> Composition:
+        pool = jax.tree_util.Partial(MixtureOfExperts._pool, self, params.replace(members=()))
+        return Composition(separate_members(self, params.members, params.loss), "meta", None, pool, passthrough=True)
+
+    def _pool(self, params: FittedMixture, predictions: Array, X: Array) -> Array:
+        """The experts' `predictions`, (rows, experts, ...), weighted by the gate."""
+        pooled = jax.vmap(params.loss.pool)(predictions, self.gate.predict(params.gate, X))
         # Under a trace a failed fit cannot raise, so it predicts NaN.
         return pooled * jnp.where(jnp.isfinite(params.log_likelihood).all(), 1, jnp.nan)
 

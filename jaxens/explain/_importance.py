@@ -3,24 +3,19 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxens.api.model import Model, checked_model, host_features, placeholder_row, postprocess, predictor
+from jaxens.api.model import Model, host_features, postprocess
 from jaxens.api.precision import in_model_precision
 from jaxens.api.predict import Metric, evaluate, oob_evaluate
 from jaxens.core import checks, settings
 from jaxens.core.checks import ArrayLike
-from jaxens.core.numerics.arrays import divide
-from jaxens.core.programs import bounded_jit
+from jaxens.core.modes import standard_modes
 from jaxens.core.pytree import PyTree, Struct, static
 from jaxens.data.rows import target_arrays
+from jaxens.explain._gains import gain_shares
 from jaxens.explain._shuffles import count_copies, shuffle_by_weight
-from jaxens.explain._trees import Attribution, TreeSum
-from jaxens.learners.tree import Tree
-from jaxens.trees.ancestry import Ancestry
-from jaxens.trees.nodes import FittedTree
 
 
 class Importance(Struct):
@@ -49,8 +44,13 @@ def gain_importance(model: Model) -> Importance:
     A tree's gains count in proportion to its weight in the ensemble. They are measured on the training rows, and so are
     biased towards columns with many distinct values.
 
+    In a stack or an average, each member's fractions count in proportion to its weight. A member with no such splits,
+    such as a network, gives each column's fraction of its mean squared SHAP value, over rows like the training rows. So
+    does a whole stack whose meta-learner has no weights.
+
     Args:
-        model: A fitted axis-aligned tree, or a forest, booster or AdaBoost of them.
+        model: A fitted axis-aligned tree; a forest, booster or AdaBoost of them; or any stack, selection, calibration,
+            cross-fit or average.
 
     Returns:
         An `Importance`, whose `values` have shape `(columns,)` and add up to 1, or are 0 if nothing was split. Its
@@ -65,36 +65,9 @@ def gain_importance(model: Model) -> Importance:
     References:
         Friedman (2001). Greedy function approximation: a gradient boosting machine. Annals of Statistics 29.
     """
-    schema = checked_model(model)._schema
-    fractions = _gain_fractions(predictor(model), placeholder_row(model))
-    return Importance(postprocess(model, None, fractions, shift=False), spread=None, names=schema.table.labels)
-
-
-@bounded_jit
-def _gain_fractions(model: Model, X: ArrayLike) -> Array:
-    tree_sum = TreeSum(_tree_gains, model.loss, is_additive=False, caller="gain_importance")
-    gains = tree_sum.over(model.learner, model.params, X).by_column.sum((0, 2))
-    return divide(gains, gains.sum())
-
-
-def _tree_gains(learner: Tree, tree: FittedTree, X: Array) -> Attribution:
-    leaf_hessians = tree.leaf_hessian_sums[:, None]
-    # The first column is the sum of hessians, and the others are that times each output's value.
-    leaf_sums = jnp.where(leaf_hessians > 0, jnp.hstack([leaf_hessians, leaf_hessians * tree.leaf_values]), 0)
-    node_sums = Ancestry.of(tree).subtree_sums(leaf_sums)
-
-    def hessian_and_mean(nodes: Array) -> tuple[Array, Array]:
-        sums = node_sums[nodes]
-        return sums[:, 0], divide(sums[:, 1:], sums[:, :1])
-
-    left = tree.nodes.left
-    left_hessian, left_mean = hessian_and_mean(left)
-    right_hessian, right_mean = hessian_and_mean(left + 1)
-    squared_difference = jnp.sum((left_mean - right_mean) ** 2, 1)
-    gains = squared_difference * left_hessian * divide(right_hessian, left_hessian + right_hessian)
-    gains = jnp.where(left > 0, gains, 0)
-    column_gains = jnp.zeros(X.shape[1]).at[tree.nodes.feature].add(gains)
-    return Attribution(by_column=column_gains[None, :, None], base=jnp.zeros(1))
+    with standard_modes():
+        shares = gain_shares(model)
+    return Importance(postprocess(model, None, shares, shift=False), spread=None, names=model._schema.table.labels)
 
 
 def permutation_importance(

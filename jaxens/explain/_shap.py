@@ -1,48 +1,49 @@
-"""Path-dependent TreeSHAP, in which a column that is left out follows the training rows down both sides of its splits.
+"""SHAP values of any model."""
 
-For one leaf, let the zero fraction `z[j]` be the fraction of the training rows that pass its tests of column `j`, and
-the one fraction `o[j]` be 1 if the explained row does, or else 0. With `a[j](t) = z[j] + (o[j] - z[j]) t`, column `i`
-gets the leaf's value times the integral from 0 to 1 of `(o[i] - z[i]) / a[i]` times the product of all `a[j]`. That is
-a polynomial, so Gaussian quadrature is exact. Products pass down the tree and their sums pass up, so the cost follows
-the nodes, not the paths.
-"""
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
 
-import math
-from typing import Any, NamedTuple
-
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxens.api.model import Model, postprocess, predictor, query_for
+from jaxens.api.model import Model, postprocess, predictions_of, predictor, query_for, scores_of
 from jaxens.api.precision import in_model_precision
-from jaxens.core.blocks import map_row_blocks
+from jaxens.core import settings
+from jaxens.core.blocks import count_cores, even_block, tuned_for_cpu
 from jaxens.core.checks import ArrayLike
+from jaxens.core.extras import needing
+from jaxens.core.keys import checked_key
+from jaxens.core.modes import standard_modes
 from jaxens.core.numerics.arrays import divide
 from jaxens.core.programs import bounded_jit
-from jaxens.core.pytree import PyTree, Struct, static
-from jaxens.data.padding import first_rows, with_less_padding
-from jaxens.explain._trees import Attribution, TreeSum
-from jaxens.learners.tree import Tree
-from jaxens.trees.ancestry import Ancestry
-from jaxens.trees.nodes import FittedTree
-from jaxens.trees.predict import sends_right
+from jaxens.core.pytree import Struct, is_addressable, is_staged, is_traced, static
+from jaxens.data.padding import first_rows, with_copied_rows, with_less_padding
+from jaxens.data.schema import is_x64_enabled
+from jaxens.explain._background import Background, default_background, given_background
+from jaxens.explain._games import Additive, Game, shapley
+from jaxens.explain._model_game import Request, game_of, natural_scale, needs_background
+from jaxens.explain._parts import on_host, root_part
+from jaxens.explain._values import ColumnValues
 
-# Exact for 64 columns on one path. Beyond that the error is far below rounding.
-_MAX_QUADRATURE_POINTS = 32
+N_SAMPLES = 24
 
 
 class Shap(Struct):
     """SHAP values, which divide each row's output among the columns.
 
-    `base_value + values.sum(1)` is each row's score for a booster, and its prediction for a tree or a forest.
+    `base_value + values.sum(1)` is each row's prediction or its score, as `scale` says.
 
     Attributes:
         values: `(n, columns)`, or `(n, columns, scores)`.
-        base_value: The mean output over the training rows: a scalar, or `(scores,)`.
+        base_value: The output when no column is known: a scalar, or `(scores,)`.
         features: `(n, columns)`, the rows that were explained, with codes for categories.
         names: The columns' names, or their positions.
         categorical: The positions of the columns that hold categories.
+        scale: `"predictions"` if they add up to `predict`, or `"scores"` if they add up to `predict_scores`.
+        output_names: If there are several outputs, their classes or else their positions. Otherwise None.
     """
 
     values: Any
@@ -50,161 +51,177 @@ class Shap(Struct):
     features: Any
     names: tuple[Any, ...] = static()
     categorical: tuple[int, ...] = static()
+    scale: str = static(default="predictions")
+    output_names: tuple[Any, ...] | None = static(default=None)
+    _columns: ColumnValues | None = None
+
+    def to_explanation(self) -> Any:
+        """The same values as a `shap.Explanation`, for the plots of the `shap` package. It needs the `shap` extra.
+
+        Returns:
+            An explanation with a base value for each row. Its `data` are numbers, with codes for categories, and its
+            `display_data` have the levels and dates themselves.
+
+        Example:
+            >>> X = np.array([[0.0], [1.0]])
+            >>> shap = je.explain.shap_values(je.fit(jax.random.key(0), je.stump(), X, 4 * X[:, 0]), X)
+            >>> shap.to_explanation().base_values.tolist()  # doctest: +SKIP
+            [2.0, 2.0]
+        """
+        with needing("shap", "to_explanation"):
+            from shap import Explanation
+
+        values, features = np.asarray(self.values, float), np.asarray(self.features, float)
+        data, display_data = features, None
+        if self._columns is not None and features.ndim == 2:
+            data, display_data = self._columns.numbers(features), self._columns.for_display(features)
+        return Explanation(
+            values,
+            base_values=np.repeat(np.asarray(self.base_value, float)[None], len(values), 0),
+            data=data,
+            display_data=display_data,
+            feature_names=[f"column {name}" if isinstance(name, int) else str(name) for name in self.names],
+            output_names=None if self.output_names is None else list(map(str, self.output_names)),
+        )
 
 
 @in_model_precision
-def shap_values(model: Model, X: ArrayLike) -> Shap:
-    """The exact SHAP values of a tree, a forest or a booster: what each column adds to each row's output.
+def shap_values(
+    model: Model,
+    X: ArrayLike,
+    *,
+    background: ArrayLike | None = None,
+    key: Array | None = None,
+    n_samples: int = N_SAMPLES,
+) -> Shap:
+    """The SHAP values of any model: what each column adds to each row's output.
 
-    For a row, let `v(S)` be the expected output if only the columns in the set `S` are known: a split on any other
-    column is followed both ways, in proportion to the training rows that took each. With `p` columns:
+    For a row, let `v(S)` be the expected output if only the columns in the set `S` are known. With `p` columns:
 
         values[j] = sum over S without j of |S|! * (p - |S| - 1)! / p! * (v(S + {j}) - v(S))
 
-    The output is a booster's score, without any offset, or the prediction of a tree or a forest. A forest with
-    `combine="scores"` is explained on that scale. It works under `jit`.
+    - In an axis-aligned tree, a split on an unknown column is followed both ways, in proportion to the training rows
+      that took each. The values are exact.
+    - In any other learner, the unknown columns take their values from the `background`. The values are exact for
+      `linear`, and otherwise sampled.
+    - An ensemble that averages or adds its members does the same with their values. If it is not linear in them, as
+      when it averages boosters' probabilities, `v(S)` is its output when each member gives its base value plus its
+      values of the columns in `S`.
+
+    They always add up to the output, without any offset. It works under `jit`.
 
     Args:
-        model: A fitted axis-aligned tree, or a forest or booster of them.
-        X: The rows to explain, of shape `(n, columns)`. The time is proportional to the rows times the nodes.
+        model: A fitted model.
+        X: The rows to explain, of shape `(n, columns)`. The time is proportional to their number.
+        background: Rows like `X`, such as some training rows. Trees do not use them. By default they are made up from
+            what the model records of each training column or, if it records nothing, they are `X`.
+        key: A random key, for sampling. By default `jax.random.key(0)`.
+        n_samples: How many background rows sampling uses. Each comes with a random order of the columns, and costs
+            `2 * p` predictions of each row. With at most 6 columns, every set `S` is evaluated in place of that.
 
     Returns:
         A `Shap`, with `values` of shape `(n, columns)` and a scalar `base_value`. Under a loss with several scores,
-        each has a last axis for them.
+        each has a last axis for them. Its `scale` says whether they add up to predictions or to scores.
 
     Example:
         >>> X = np.array([[0.0, 0.0], [0.0, 1.0], [1.0, 0.0], [1.0, 1.0]])
         >>> shap = je.explain.shap_values(je.fit(jax.random.key(0), je.tree(), X, 4 * X[:, 0] + 2 * X[:, 1]), X[3:])
-        >>> shap.base_value.tolist(), shap.values.round(5).tolist()
-        (3.0, [[2.0, 1.0]])
+        >>> shap.base_value.tolist(), shap.values.round(5).tolist(), shap.scale
+        (3.0, [[2.0, 1.0]], 'predictions')
 
     References:
         Lundberg, Erion, Chen and others (2020). From local explanations to global understanding with explainable AI for
         trees. Nature Machine Intelligence 2.
+
+        Štrumbelj and Kononenko (2014). Explaining prediction models and individual predictions with feature
+        contributions. Knowledge and Information Systems 41.
     """
     rows = query_for(model, X)
-    values, base = _shap(predictor(model), with_less_padding(rows.features, rows.n_rows))
-    values, features = first_rows((values, rows.features), rows.n_rows)
+    n_samples = settings.count("n_samples", n_samples, most=10**6)
+    with standard_modes():
+        key = jax.random.key(0) if key is None else checked_key(key)
+        part, features = root_part(model), first_rows(rows.features, rows.n_rows)
+        rows_key, orders_key = jax.random.split(key)
+        reference = None if background is None else given_background(model, background, rows_key, n_samples)
+        explained = with_less_padding(rows.features, rows.n_rows) if rows.n_rows else part.X
+        if not needs_background(part):
+            reference = None
+        elif reference is None:
+            reference = default_background(model, part, features, rows_key, n_samples)
+        scale = natural_scale(part, model.loss)
+        explanation = explain_rows(predictor(model), explained, reference, orders_key, scale, n_samples)
     table = model._schema.table
     return Shap(
-        values=postprocess(model, X, values, shift=False),
-        base_value=postprocess(model, X, base),
+        values=postprocess(model, X, first_rows(explanation.values, rows.n_rows), shift=False),
+        base_value=postprocess(model, X, explanation.base),
         features=features,
         names=table.labels,
         categorical=tuple(table.categorical),
+        scale=scale,
+        output_names=output_names(model),
+        _columns=ColumnValues.of(model),
     )
 
 
+def output_names(model: Model) -> tuple[Any, ...] | None:
+    if not model.loss.score_shape:
+        return None
+    n_outputs, classes = model.loss.n_scores, model.classes
+    is_by_class = classes is not None and model.loss.traits.couples_by_logsumexp and len(classes) == n_outputs
+    return tuple(classes.tolist()) if classes is not None and is_by_class else tuple(range(n_outputs))
+
+
+def explain_rows(
+    model: Model, X: Any, background: Background | None, key: Array, scale: str, n_samples: int
+) -> Additive:
+    """For features as learners see them. On the host they go in blocks, which bounds the memory."""
+    is_on_host = is_addressable((model, X, background, key)) and not is_staged()
+    if is_traced((model, X, background)):
+        model, X, background = lax.stop_gradient((model, X, background))
+    explain = partial(_explain_block, model.replace(params=on_host(model.params)), background, key, scale, n_samples)
+    most = 128 if tuned_for_cpu() else 2**13
+    if not is_on_host or len(X) <= most:
+        return explain(X)
+    size = even_block(len(X), most)
+    rows = np.asarray(X)
+    first, *others = (with_copied_rows(rows[start : start + size], size) for start in range(0, len(X), size))
+    x64 = is_x64_enabled()
+
+    def explain_in_thread(block: np.ndarray) -> np.ndarray:
+        # Threads do not inherit JAX's contexts.
+        with jax.enable_x64(x64), standard_modes():
+            return np.asarray(explain(block).values)
+
+    # The first block compiles. Each call then keeps one core busy.
+    explanation = explain(first)
+    with ThreadPoolExecutor(count_cores() if tuned_for_cpu() else 1) as pool:
+        values = np.concatenate([explanation.values, *pool.map(explain_in_thread, others)])
+    return explanation.replace(values=values[: len(X)])
+
+
+def _explain_block(
+    model: Model, background: Background | None, key: Array, scale: str, n_samples: int, X: Any
+) -> Additive:
+    if background is None:
+        # Only the number of draws matters then.
+        all_rows, n_background, draws = X, 0, np.zeros(n_samples, np.int32)
+    else:
+        all_rows, n_background = jnp.concatenate([X, *background]), len(background.rows)
+        draws = np.arange(len(X) + n_background, len(all_rows), dtype=np.int32)
+    members_key, own_key = jax.random.split(key)
+    request = Request(model.loss, members_key, jnp.asarray(draws), len(X), n_background, scale)
+    game = game_of(model.learner, model.params, all_rows, request)
+    if isinstance(game, Additive):
+        return game
+    outputs = (scores_of if scale == "scores" else predictions_of)(model, X, None)
+    return _adding_up_to(outputs, shapley(game, own_key, len(draws)), game)
+
+
 @bounded_jit
-def _shap(model: Model, X: Array) -> tuple[Array, Array]:
-    params, X = lax.stop_gradient((model.params, X))
-    tree_sum = TreeSum(_tree_shap, model.loss, is_additive=True, caller="shap_values")
-    values, base = tree_sum.over(model.learner, params, X)
-    return values.reshape(*X.shape, *model.loss.score_shape), base.reshape(model.loss.score_shape)
-
-
-class _Paths(NamedTuple):
-    """The path from the root to each node. The fractions are for the column of the test just above the node.
-
-    Attributes:
-        zero_fractions: (nodes,).
-        one_fractions: (nodes, rows), as booleans.
-        products: (nodes, points, rows), the product of `a[j]` over the path's columns at each quadrature point.
-    """
-
-    zero_fractions: Array
-    one_fractions: Array
-    products: Array
-
-
-def _tree_shap(learner: Tree, tree: FittedTree, X: Array) -> Attribution:
-    nodes = tree.nodes
-    n_nodes = len(nodes.left)
-    n_outputs = tree.leaf_values.shape[1]
-    max_path_columns = min(X.shape[1], learner.max_depth or n_nodes)
-    t, quadrature_weights = _gauss_legendre(max_path_columns, X.dtype)
-    n_points = len(t)
-
-    ancestry = Ancestry.of(tree)
-    cover = ancestry.subtree_sums(tree.leaf_weights)
-    parent_feature = nodes.feature[ancestry.parent].astype(jnp.int32)
-    previous_test = _previous_tests(ancestry, parent_feature)
-    n_used = jnp.where(nodes.left[0] > 0, nodes.left.max() + 2, 1)
-
-    is_used_leaf = tree.leaf_weights[:, None] > 0
-    leaf_values = jnp.where(is_used_leaf, tree.leaf_values, 0)
-    base = jnp.sum(leaf_values * divide(tree.leaf_weights, cover[0])[:, None], 0)
-    centred_values = jnp.where(is_used_leaf, leaf_values - base[None], 0)
-    node_values = jnp.zeros((n_nodes, n_outputs), X.dtype).at[ancestry.node_of_leaf].add(centred_values)
-
-    def factor(zero_fraction: Array, one_fraction: Array) -> Array:
-        """`a(t)`, (points, rows)."""
-        return zero_fraction * (1 - t) + one_fraction[None] * t
-
-    def pass_down(X: Array) -> _Paths:
-        def extend_path(node: Array, paths: _Paths) -> _Paths:
-            parent = ancestry.parent[node]
-            previous = previous_test[node]
-            is_right_child = node != nodes.left[parent]
-            passes_test = sends_right(nodes, parent, X[:, parent_feature[node]]) == is_right_child
-            # Here and below, a table is read again only after its write. Otherwise XLA copies it for every node.
-            zeros = paths.zero_fractions.at[node].set(
-                paths.zero_fractions[previous] * divide(cover[node], cover[parent])
-            )
-            ones = paths.one_fractions.at[node].set(paths.one_fractions[previous] & passes_test)
-            # The column's new factor replaces that of its previous test.
-            change = divide(factor(zeros[node], ones[node]), factor(zeros[previous], ones[previous]))
-            return _Paths(zeros, ones, products=paths.products.at[node].set(paths.products[parent] * change))
-
-        ones = _Paths(jnp.ones(n_nodes), jnp.ones((n_nodes, len(X)), bool), jnp.ones((n_nodes, n_points, len(X))))
-        paths: _Paths = lax.fori_loop(1, n_used, extend_path, ones)
-        return paths
-
-    def explain_block(X: Array) -> Array:
-        paths = pass_down(X)
-
-        def log_derivative(node: Array) -> Array:
-            """`(o - z) / a(t)`, which is 0 at the root."""
-            zero_fraction, one_fraction = paths.zero_fractions[node], paths.one_fractions[node]
-            return divide(one_fraction[None] - zero_fraction, factor(zero_fraction, one_fraction))
-
-        def pass_up(step: Array, state: PyTree) -> PyTree:
-            subtree_sums, values = state
-            node = n_used - step
-            left = jnp.maximum(nodes.left[node], 0)
-            children_sum = subtree_sums[left] + subtree_sums[left + 1]
-            leaf_term = node_values[node][:, None, None] * paths.products[node][None]
-            subtree_sums = subtree_sums.at[node].set(jnp.where(left > 0, children_sum, leaf_term))
-            # Only a column's last test above a leaf counts, so each test takes back what the previous one gave.
-            difference = log_derivative(node) - log_derivative(previous_test[node])
-            integral = jnp.sum(subtree_sums[node] * (quadrature_weights * difference)[None], 1)
-            is_in_tree = ancestry.depth[node] > 0
-            return subtree_sums, values.at[parent_feature[node]].add(integral * is_in_tree)
-
-        subtree_sums = jnp.zeros((n_nodes, n_outputs, n_points, len(X)))
-        values = jnp.zeros((X.shape[1], n_outputs, len(X)))
-        _, values = lax.fori_loop(1, n_used, pass_up, (subtree_sums, values))
-        return values.transpose(2, 0, 1)
-
-    if len(X) == 0:
-        return Attribution(jnp.zeros((*X.shape, n_outputs)), base)
-    return Attribution(map_row_blocks(explain_block, X, n_nodes * n_points * (1 + n_outputs)), base)
-
-
-def _gauss_legendre(max_path_columns: int, dtype: Any) -> tuple[Array, Array]:
-    """Points from 0 to 1 and their weights, both (points, 1), that integrate a path's polynomial exactly."""
-    n_points = min(math.ceil(max_path_columns / 2), _MAX_QUADRATURE_POINTS)
-    points, weights = np.polynomial.legendre.leggauss(n_points)
-    return jnp.asarray((points + 1) / 2, dtype)[:, None], jnp.asarray(weights / 2, dtype)[:, None]
-
-
-def _previous_tests(ancestry: Ancestry, parent_feature: Array) -> Array:
-    """For each node, its nearest ancestor with the same `parent_feature`, or else the root."""
-
-    def is_searching(ancestor: Array) -> Array:
-        return (ancestor > 0) & (parent_feature[ancestor] != parent_feature)
-
-    def climb(ancestor: Array) -> Array:
-        return jnp.where(is_searching(ancestor), ancestry.parent[ancestor], ancestor)
-
-    return lax.while_loop(lambda ancestor: is_searching(ancestor).any(), climb, ancestry.parent)
+def _adding_up_to(outputs: Array, explanation: Additive, game: Game) -> Additive:
+    """A member's values add up to its output but for rounding, which a link or a tied vote can magnify."""
+    values = explanation.values
+    matters = game.matters().reshape(*values.shape[:2], *(1,) * (values.ndim - 2))
+    sizes = jnp.where(values.any(1, keepdims=True), jnp.abs(values), matters)
+    remainders = outputs - explanation.base[None] - values.sum(1)
+    return explanation.replace(values=values + remainders[:, None] * divide(sizes, sizes.sum(1, keepdims=True)))

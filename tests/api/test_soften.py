@@ -340,7 +340,7 @@ def test_it_is_an_ordinary_model(tmp_path):
 def test_what_only_a_hard_tree_can_answer_is_refused(name):
     soft, X = je.soften(fitted(name)), table()[0]
     with pytest.raises(TypeError, match="softened"):
-        je.explain.shap_values(soft, X)
+        je.explain.gain_importance(soft)
     with pytest.raises(TypeError, match="softened"):
         je.predict_quantiles(soft, X, [0.5])
 

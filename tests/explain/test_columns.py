@@ -96,19 +96,6 @@ def test_shap_values_add_up_to_the_score_or_the_prediction(name):
     np.testing.assert_allclose(shap.base_value + shap.values.sum(1), expected, atol=2e-5, rtol=0)
 
 
-@pytest.mark.parametrize(
-    ("learner", "loss", "message"),
-    [
-        (je.constant(), None, "sum of axis-aligned trees"),
-        (je.bagging(SHALLOW, n_members=2), losses.normal(), 'combine="scores"'),
-        (je.bagging(je.boosting(SHALLOW, n_rounds=1), n_members=2), losses.poisson(), 'combine="scores"'),
-    ],
-)
-def test_shap_refuses_what_would_not_add_up(learner, loss, message):
-    with pytest.raises(TypeError, match=message):
-        explain.shap_values(fit(learner, X, np.abs(Y), loss=loss), X)
-
-
 def test_gain_importance_is_scikit_learns_for_a_tree_and_follows_a_subspace():
     X, y = regression(200)
     peer = DecisionTreeRegressor(max_depth=4, min_samples_leaf=10).fit(X, y)

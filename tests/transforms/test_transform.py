@@ -154,9 +154,12 @@ def test_a_columnwise_transform_keeps_names_categories_and_explanations(tmp_path
     np.testing.assert_array_equal(je.load(tmp_path / "model.npz", functions={"Double": Double})(FRAME), doubled(FRAME))
 
 
-def test_mixed_columns_have_no_shap_values_and_mixed_categories_warn():
+def test_mixed_columns_have_sampled_shap_values_but_no_gains_and_mixed_categories_warn():
+    model = fit(Project(je.stump(), size=4), X, Y)
+    shap = je.explain.shap_values(model, X)
+    np.testing.assert_allclose(shap.base_value + shap.values.sum(1), model(X), atol=1e-5)
     with pytest.raises(TypeError, match=r"project\(tree.* mixes"):
-        je.explain.shap_values(fit(Project(je.stump(), size=4), X, Y), X)
+        je.explain.gain_importance(model)
     with pytest.warns(UserWarning, match="turns categorical columns into plain numbers"):
         fit(Project(je.stump()), FRAME, Y)
 

@@ -30,7 +30,8 @@ class CrossFit(Folded, Composite):
         return params.held_out[:, 0]
 
     def composition(self, params: FoldFits) -> Composition:
-        return Composition(separate_members(self, params.members, params.fold_weights), "best", jnp.ones(1))
+        members = separate_members(self, params.members, params.loss, params.fold_weights)
+        return Composition(members, "best", jnp.ones(1))
 
     def predict_members(self, params: FoldFits, X: Array) -> Array:
         return self.predict_folds(params, X)[:, 0]
