@@ -121,7 +121,7 @@ def shap_summary(shap: Shap, *, max_columns: int = 20, output: int | None = None
     ax.axvline(0, color="0.7", lw=0.8, zorder=0)
     colour_bar = ax.figure.colorbar(colour_scale, ax=ax, aspect=40, label="the column's value")
     colour_bar.set_ticks([0, 1], labels=["low", "high"])
-    return label_axes(ax, "SHAP value", "")
+    return label_axes(ax, f"SHAP value (effect on the {shap.scale.removesuffix('s')})", "")
 
 
 def _percentile_ranks(feature: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Plots of how well a model fits."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from matplotlib import colormaps
@@ -17,6 +17,7 @@ from jaxens.core.checks import ArrayLike
 from jaxens.core.interfaces import Iterative
 from jaxens.core.kinds import Column, find_column
 from jaxens.core.loss import ClassificationLoss
+from jaxens.explain._placed_trees import heaviest_with, root_place
 from jaxens.plot._axes import add_legend, axes_or_new, column_title, label_axes
 
 _GRID_SIZE = 200
@@ -34,15 +35,17 @@ def learning_curve(model: Model, *, ax: Axes | None = None) -> Axes:
     """The training and validation loss after each round of a booster, or each epoch of a network.
 
     Args:
-        model: A fitted booster or network, which may be inside transforms such as `standardize`.
+        model: A fitted booster or network, which may be inside transforms such as `standardize`. Of a stack or an
+            average, it draws the first fit of the heaviest member that is one, which the title names.
         ax: The Matplotlib axes to draw on. By default those of a new figure.
 
     Returns:
         The axes, with a line for each loss that was recorded. A dotted line marks the best round or epoch, unless that
-        is the last.
+        is the last. A booster's `metric` is a dashed line, on a second vertical axis.
     """
-    part = require_part(
-        model, placeholder_row(checked_model(model)), Iterative, "learning_curve needs a booster or a network"
+    place = heaviest_with(root_place(model), Iterative, through_bags=True)
+    part = place.part.find(Iterative) or require_part(
+        model, placeholder_row(model), Iterative, "learning_curve needs a booster or a network"
     )
     history = part.learner.history(part.params)
     ax = axes_or_new(ax)
@@ -52,7 +55,18 @@ def learning_curve(model: Model, *, ax: Axes | None = None) -> Axes:
     if int(history.best) < len(history.train_loss):
         ax.axvline(int(history.best), color="0.5", ls=":", label=f"best {history.unit}")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    ax.legend()
+    if place.path:
+        ax.set_title(" / ".join(place.path), fontsize="medium", parse_math=False)
+    top, lines = ax, list(ax.lines)
+    if history.metric is not None:
+        top = cast(Axes, ax.twinx())
+        top.set_ylabel(history.metric, parse_math=False)
+        for name, values in ("training", history.train_metric), ("validation", history.validation_metric):
+            if values is not None:
+                lines += top.plot(
+                    1 + np.arange(len(values)), values, "--", color="C2", label=f"{name} {history.metric}"
+                )
+    add_legend(top, lines, [line.get_label() for line in lines])
     return label_axes(ax, history.unit, "mean loss")
 
 

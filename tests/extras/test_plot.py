@@ -85,3 +85,25 @@ def test_calibration_plots_each_bins_frequency():
     X, y = np.repeat([0.0, 1], 10)[:, None], np.arange(20) % 10 < np.repeat([2, 9], 10)
     ax = je.plot.calibration(fit(je.stump(), X, y, loss=je.losses.logistic()), X, ~y)
     np.testing.assert_allclose(ax.lines[1].get_xydata(), [[0.2, 0.8], [0.9, 0.1]], atol=1e-6)
+
+
+@pytest.mark.parametrize("size", [None, (9, 4)])
+def test_a_tree_of_depth_four_shows_every_leaf_and_no_box_touches_another(size):
+    frame = FRAME.rename(columns={FIRST: "a name that is far too long for one line of a box"})
+    fitted = fit(je.tree(max_depth=4), frame, Y)
+    ax = je.plot.tree(fitted, ax=size and plt.subplots(figsize=size)[1])
+    text = drawn_text(ax)
+    assert all(f"{value:.4g}\n" in text for value in np.unique(fitted(frame)))
+    boxes = [each.get_bbox_patch().get_window_extent() for each in ax.texts]
+    assert all(box.count_overlaps(boxes) == 1 and ax.figure.bbox.count_contains(box.corners()) == 4 for box in boxes)
+
+
+@pytest.mark.slow
+def test_a_stack_shows_its_heaviest_booster_and_that_boosters_metric():
+    booster = je.boosting(je.stump(), n_rounds=4, patience=2, metric="auc")
+    learner = je.stacking([je.constant(), je.target_encode(booster, min_levels=2)], folds=2, refit=False)
+    stack = fit(learner, FRAME, LABELS, loss=je.losses.logistic())
+    curve, title = je.plot.learning_curve(stack), "target_encode(boosting(tree)) / fold 0"
+    assert title in drawn_text(curve) and title in drawn_text(je.plot.tree(stack))
+    recorded = stack.params.fits.members[1].params.validation_metric[0, 0]
+    np.testing.assert_array_equal(curve.figure.axes[1].lines[0].get_ydata(), recorded)
