@@ -21,7 +21,7 @@ def members(model: Model) -> dict[str, np.ndarray]:
         model: A fitted stack, selection, calibration, average, cross-fit, mixture, bagged model or AdaBoost.
 
     Returns:
-        A dict of columns, which `pandas.DataFrame` takes, with a row for each member in the order of `predict_members`.
+        A dict of columns of shape `(members,)`, which `pandas.DataFrame` takes, in the order of `predict_members`.
         `name` is distinct, and shows only the settings that tell members apart. `loss` is the mean loss on held-out
         rows, or NaN if the ensemble held none out. `weight` adds up to 1, or is NaN if a meta-learner or a gate
         gives no fixed weights. If a `metric` judged the members, a further column has its name and its values.

@@ -44,6 +44,7 @@ from jaxens.transforms.transform import Transform
 
 # What each way of combining averages.
 _AVERAGED = {"mean": "predictions", "scores": "scores", "vote": "votes"}
+_N_CONTROL_ROWS = 3
 
 
 class Request(Struct):
@@ -55,6 +56,7 @@ class Request(Struct):
         loss: The loss that the learner was fitted under.
         key: For the orders of the columns.
         draws: The positions in `X` of the background rows that sampling uses.
+        share: Those of the `draws` that are left to this learner, if it is one of many that are alike.
         n_rows: The number of rows to explain.
         n_background: The number of rows of the background.
         scale: `"predictions"`, `"scores"` or `"votes"`.
@@ -63,6 +65,7 @@ class Request(Struct):
     loss: Loss
     key: Array
     draws: Array
+    share: Array
     n_rows: int = static()
     n_background: int = static()
     scale: str = static()
@@ -195,11 +198,18 @@ def _linear_game(part: Part, request: Request) -> Additive:
 
 def _sampled_game(learner: Any, params: PyTree, X: Array, request: Request) -> Additive:
     function = Partial(_OUTPUTS[request.scale], learner, params, request.loss)
-    return shapley(Mapped(function, (_hybrids(X, request),)), request.key, len(request.draws))
 
+    def sampled(rows: Array, draws: Array) -> Additive:
+        return shapley(Mapped(function, (Hybrids(rows, X[draws]),)), request.key, len(draws))
 
-def _hybrids(X: Array, request: Request) -> Hybrids:
-    return Hybrids(X[: request.n_rows], X[request.draws])
+    n_rows = request.n_rows
+    if len(request.share) == len(request.draws):
+        return sampled(X[:n_rows], request.draws)
+    # A share of the background errs mostly by a constant for each column, which a few rows that meet all of it measure.
+    controls = X[request.draws[:_N_CONTROL_ROWS]]
+    rough, precise = sampled(jnp.concatenate([X[:n_rows], controls]), request.share), sampled(controls, request.draws)
+    corrections = (precise.values - rough.values[n_rows:]).mean(0, keepdims=True)
+    return Additive(rough.values[:n_rows] + corrections, precise.base)
 
 
 def _predictions(learner: Any, params: PyTree, loss: Loss, X: Array) -> Array:
@@ -237,14 +247,14 @@ def _booster_game(stack: MemberStack, X: Array, request: Request) -> Game:
 
 
 def _bagged_game(stack: MemberStack, X: Array, request: Request) -> Game:
-    n_draws, weights = len(request.draws), stack.weights / stack.weights.sum()
+    n_draws, weights = len(request.share), stack.weights / stack.weights.sum()
     # Fits of one learner to the same columns are alike, so each needs only its share of the draws.
     are_alike = not any(isinstance(layer, Subspace) for layer in layers(stack.learner))
     n_each = -(-n_draws // len(weights)) if are_alike and X.shape[1] > MAX_ENUMERATED_COLUMNS else n_draws
 
     def of_member(member: PyTree, index: Array) -> Game:
-        draws = request.draws[(index * n_each + jnp.arange(n_each)) % max(n_draws, 1)]
-        own = request.replace(key=jax.random.fold_in(request.key, index), draws=draws, scale=_AVERAGED[stack.combine])
+        share = request.share[(index * n_each + jnp.arange(n_each)) % n_draws]
+        own = request.replace(key=jax.random.fold_in(request.key, index), share=share, scale=_AVERAGED[stack.combine])
         return game_of(stack.learner, member, X, own)
 
     is_additive = isinstance(jax.eval_shape(of_member, stack.member(0), jnp.int32(0)), Additive)
@@ -294,7 +304,8 @@ def _composite_game(part: Part, composition: Composition, request: Request) -> G
     if composition.meta is not None:
         games = tuple(map(of_member, members))
         if composition.passthrough:
-            by_meta = Mapped(Partial(_with_columns, composition.meta), (_hybrids(part.X, request), *games))
+            hybrids = Hybrids(part.X[: request.n_rows], part.X[request.draws])
+            by_meta = Mapped(Partial(_with_columns, composition.meta), (hybrids, *games))
         else:
             by_meta = Mapped(Partial(_without_columns, composition.meta), games)
         return _on_scale(by_meta, "scores" if combine == "calibration" else "predictions", request)

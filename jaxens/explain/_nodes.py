@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxens.api.model import Model
 from jaxens.api.precision import in_model_precision
-from jaxens.core.loss import ClassificationLoss, as_votes, has_identity_link
+from jaxens.core.loss import ClassificationLoss, Loss, as_votes, has_identity_link
 from jaxens.core.pytree import brief
 from jaxens.explain._parts import require_concrete
 from jaxens.explain._placed_trees import Place, placed_trees, root_place
@@ -30,12 +30,12 @@ def nodes(model: Model) -> dict[str, np.ndarray]:
         model: A fitted model with trees, inside any ensembles and transforms.
 
     Returns:
-        A dict of columns, which `pandas.DataFrame` takes, with a row for each node.
+        A dict of columns of shape `(nodes,)`, which `pandas.DataFrame` takes.
 
         - `member`, `member_weight` and `scale`: the forest, booster or lone tree, as a path of names that is empty for
           the model itself; its share of the model; and whether it adds up `"predictions"` or `"scores"`.
         - `tree` and `tree_weight`: the tree's number in the member, and its factor. A booster's starting score is a
-          tree of one leaf, with number -1.
+          tree of one leaf, with a negative number.
         - `node`, `depth`, `left` and `right`: numbers within the tree, from 0 at the root. A leaf's children are -1.
         - `column`, `threshold`, `levels` and `missing_left`: the test. An oblique split has no `column`, and a split
           behind a transform of your own has no `threshold`.
@@ -51,19 +51,19 @@ def nodes(model: Model) -> dict[str, np.ndarray]:
     """
     require_concrete(model, "nodes")
     tables = []
-    n_trees: Counter[tuple[str, ...]] = Counter()
+    counts: Counter[tuple[tuple[str, ...], bool]] = Counter()
     for place, fitted in placed_trees(root_place(model)):
         is_start = isinstance(fitted, np.ndarray)
-        table = _start_table(model, fitted) if is_start else tree_table(model, place, fitted)
+        table = _start_table(model, fitted) if is_start else tree_table(model, place, fitted, place.combine)
         is_of_scores = place.combine in ("steps", "scores") and not has_identity_link(model.loss)
         constants = {
             "member": " / ".join(place.path),
             "member_weight": place.member_weight,
             "scale": "scores" if is_of_scores else "predictions",
-            "tree": -1 if is_start else n_trees[place.path],
+            "tree": -1 - counts[place.path, True] if is_start else counts[place.path, False],
             "tree_weight": place.tree_weight,
         }
-        n_trees[place.path] += not is_start
+        counts[place.path, is_start] += 1
         tables.append((constants, table | {"value": _as_outputs(model, place, table["value"], is_start)}))
     if not tables:
         raise TypeError(f"nodes needs a model in which hard trees predict, but it is of {brief(model.learner)}")
@@ -86,8 +86,8 @@ def _joined(model: Model, tables: list[tuple[dict[str, Any], Table]]) -> Table:
     return columns | dict(zip(value_names, values.T, strict=True))
 
 
-def tree_table(model: Model, place: Place, fitted: Any) -> Table:
-    """One tree's nodes, level by level. `value` is (nodes, outputs), as the tree stores it."""
+def tree_table(model: Model, place: Place, fitted: Any, combine: str = "mean") -> Table:
+    """One tree's nodes, level by level. `value` is (nodes, outputs): what `combine` averages, or else as stored."""
     tree: FittedTree = fitted if isinstance(fitted, FittedTree) else fitted.tree
     levels = _nodes_by_depth(tree.nodes)
     stored = np.concatenate(levels)
@@ -97,9 +97,10 @@ def tree_table(model: Model, place: Place, fitted: Any) -> Table:
 
     leaf = np.where(is_split, 0, -tree.nodes.left[stored])
     weight, hessian = (np.array(each[leaf], float) for each in (tree.leaf_weights, tree.leaf_hessian_sums))
-    value = np.array(tree.leaf_values[leaf], float).reshape(len(leaf), -1)
-    # Gains are in terms of means by hessian.
-    step, gain = value.copy(), np.full(len(leaf), np.nan)
+    outputs = _averaged(model.loss, tree.leaf_values, combine)
+    # Gains are in terms of `step`, the stored values' means by hessian.
+    value, step = (np.asarray(each, float)[leaf].reshape(len(leaf), -1) for each in (outputs, tree.leaf_values))
+    gain = np.full(len(leaf), np.nan)
     for level in reversed(range(len(levels) - 1)):
         parents = np.flatnonzero(is_split & (depth == level))
         low, high = left[parents], left[parents] + 1
@@ -115,6 +116,12 @@ def tree_table(model: Model, place: Place, fitted: Any) -> Table:
         for name, column in _tests(model, place, tree.nodes, stored[is_split]).items():
             tests[name][is_split] = column
     return structure | tests | {"weight": weight, "gain": gain, "value": value}
+
+
+def _averaged(loss: Loss, leaf_values: Any, combine: str) -> Any:
+    if combine == "vote":
+        return as_votes(cast(ClassificationLoss, loss), leaf_values)
+    return loss.link(leaf_values) if combine == "scores" else leaf_values
 
 
 def _nodes_by_depth(nodes: Any) -> list[np.ndarray]:
@@ -187,10 +194,6 @@ def _as_outputs(model: Model, place: Place, values: np.ndarray, is_start: bool) 
     if place.output is not None:
         values = np.where(np.arange(loss.n_scores)[None] == place.output, values, 0)
     values = values.reshape(len(values), *loss.score_shape).astype(float)
-    if place.combine == "scores":
-        values = np.asarray(loss.link(cast(Any, values)), float)
-    elif place.combine == "vote":
-        values = np.asarray(as_votes(cast(ClassificationLoss, loss), cast(Any, values)), float)
     # In a booster, only the starting score of the outermost has the origin.
     if shift is not None and (place.combine != "steps" or (is_start and not place.is_in_booster)):
         values = np.asarray(loss.translate(cast(Any, values), shift.origin))

@@ -179,7 +179,7 @@ def explain_rows(
     if is_traced((model, X, background)):
         model, X, background = lax.stop_gradient((model, X, background))
     explain = partial(_explain_block, model.replace(params=on_host(model.params)), background, key, scale, n_samples)
-    most = 128 if tuned_for_cpu() else 2**13
+    most = 256 if tuned_for_cpu() else 2**13
     if not is_on_host or len(X) <= most:
         return explain(X)
     size = even_block(len(X), most)
@@ -209,7 +209,7 @@ def _explain_block(
         all_rows, n_background = jnp.concatenate([X, *background]), len(background.rows)
         draws = np.arange(len(X) + n_background, len(all_rows), dtype=np.int32)
     members_key, own_key = jax.random.split(key)
-    request = Request(model.loss, members_key, jnp.asarray(draws), len(X), n_background, scale)
+    request = Request(model.loss, members_key, jnp.asarray(draws), jnp.asarray(draws), len(X), n_background, scale)
     game = game_of(model.learner, model.params, all_rows, request)
     if isinstance(game, Additive):
         return game

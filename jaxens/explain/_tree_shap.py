@@ -97,7 +97,8 @@ def tree_shap(learner: Tree, tree: FittedTree, X: Array) -> tuple[Array, Array]:
 
     if len(X) == 0:
         return jnp.zeros((*X.shape, n_outputs)), base
-    return map_row_blocks(explain_block, X, n_nodes * n_points * (1 + n_outputs)), base
+    # A node has a cost of its own, so blocks of 4 times the usual memory pay.
+    return map_row_blocks(explain_block, X, n_nodes * n_points * (1 + n_outputs) // 4 + 1), base
 
 
 def _by_row(by_case: Array, cases: Array) -> Array:

@@ -112,6 +112,12 @@ def test_sampling_is_exact_for_pairs_and_converges_for_the_rest():
     assert (first.values != second.values).any() and not first.values[:, 7].any()
 
 
+def test_members_that_share_the_draws_still_answer_for_the_whole_background():
+    model = fit(je.bagging(ridge, n_members=5), WIDE[:20], Y[:20])
+    shap = assert_adds_up(model, WIDE[:4], background=WIDE[50:62])
+    np.testing.assert_allclose(shap.values, interventional(model, WIDE[:4], WIDE[50:62]), atol=1e-5)
+
+
 def test_an_average_has_the_average_of_its_members_values_and_gains():
     members = [BOOSTER, je.linear(), je.frozen(lambda X: jnp.nan * X[:, 0])]
     model = fit(je.averaging(members, weights=[3, 1, 0]), X, Y)
@@ -205,9 +211,9 @@ def test_any_model_adds_up_and_gives_an_unused_column_nothing(name):
     learner, y, loss = ANY[name]
     frame = FRAME.assign(e=WIDE[:, 0], f=WIDE[:, 1])
     model = fit(learner, frame, y, loss=loss)
-    shap = assert_adds_up(model, pd.concat([frame, frame]))
-    assert shap.values.shape == (240, 7, *model.loss.score_shape) and not shap.values[:, 4].any()
-    np.testing.assert_allclose(shap.values[:120], shap.values[120:], atol=1e-5)
+    shap = assert_adds_up(model, pd.concat([frame] * 3))
+    assert shap.values.shape == (360, 7, *model.loss.score_shape) and not shap.values[:, 4].any()
+    np.testing.assert_allclose(shap.values[:120], shap.values[240:], atol=1e-5)
     if name in ("stack", "encoded-stack", "votes", "bagged-stacks", "boosted-average"):
         gains = explain.gain_importance(model).values
         assert gains.sum() == pytest.approx(1) and gains[4] == 0
