@@ -126,11 +126,11 @@ def _averaged(loss: Loss, leaf_values: Any, combine: str) -> Any:
 
 def _nodes_by_depth(nodes: Any) -> list[np.ndarray]:
     """Positions in the stored table. A heap may store an early leaf as splits that send every row left."""
-    is_idle = np.zeros(len(nodes.left), bool)
+    is_idle: Any = np.zeros(len(nodes.left), bool)
     if isinstance(nodes, Nodes):
         is_idle = (nodes.left > 0) & (nodes.threshold == np.inf) & ~nodes.missing_right
         is_idle &= True if nodes.levels is None else ~nodes.levels.any(1)
-    levels = []
+    levels: list[np.ndarray] = []
     level: Any = np.zeros(1, int)
     while len(level):
         while is_idle[level].any():
