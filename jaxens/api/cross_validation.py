@@ -98,7 +98,7 @@ def _predict_every_row(key: Array, model: Model, raw: RawRows) -> Any:
     """A fit overwrites the rows of weight 0, so its own out-of-fold predictions cannot serve."""
     with standard_modes():
         rows = read_rows(model._schema.table, raw)
-        data, _ = training_data(model._schema, model.loss, rows, None, pad=False)
+        data, _ = training_data(model.learner, model._schema, model.loss, rows, None, pad=False)
         group_codes = checks.codes("groups", rows.groups, rows.n_rows, np.ones(rows.n_rows, bool))
         row_folds = _fold_of_each_row(jax.random.clone(key), predictor(model), data, group_codes)
         query = query_for(model, raw.X, raw.offset)

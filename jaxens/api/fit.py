@@ -136,7 +136,7 @@ def _fit(
 
     # Put them on the device.
     pad = _may_pad(key, setup, init, has_validation=validation is not None)
-    data, data_valid = training_data(schema, loss, rows, validation, pad=pad)
+    data, data_valid = training_data(learner, schema, loss, rows, validation, pad=pad)
     learner_to_run, data = without_names(learner_to_run, data, schema.table)
 
     # Check the loss and the learner against them.

@@ -72,7 +72,7 @@ def _refit(key: Array, model: Model, raw: RawRows) -> Model:
     rows = read_warm_start_rows(schema.table, raw)
     if schema.target_shift is not None and not any(layer._refit_keeps_scores for layer in layers(model.learner)):
         schema = schema.replace(target_shift=infer_target_shift(model.learner, loss, rows))
-    data, data_valid = training_data(schema, loss, rows, None, pad=_may_pad(key, model, rows))
+    data, data_valid = training_data(model.learner, schema, loss, rows, None, pad=_may_pad(key, model, rows))
     learner, data = without_names(model.learner, data, schema.table)
 
     warn_if_schema_merges(schema, loss, rows)

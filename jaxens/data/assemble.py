@@ -10,6 +10,7 @@ from jax import Array
 from jaxens.core import checks
 from jaxens.core.checks import Validity
 from jaxens.core.data import Data
+from jaxens.core.learner import Learner
 from jaxens.core.loss import Loss
 from jaxens.core.mesh import current_layout, fetch_rows, spread_rows
 from jaxens.core.numerics.arrays import per_row
@@ -17,6 +18,7 @@ from jaxens.core.programs import bounded_jit
 from jaxens.core.pytree import PyTree, is_addressable, is_traced
 from jaxens.data.aliases import aliased_kinds
 from jaxens.data.features import encode_features
+from jaxens.data.metric_origins import check_metric_origins
 from jaxens.data.padding import with_copied_rows, with_zero_rows
 from jaxens.data.rows import RawRows, Rows, read_rows
 from jaxens.data.schema import Schema
@@ -62,9 +64,12 @@ def assemble_data(schema: Schema, loss: Loss, rows: Rows, *, pad: bool = False) 
     return on_device(data), weights_valid & targets_valid
 
 
-def training_data(schema: Schema, loss: Loss, rows: Rows, validation: Any, *, pad: bool) -> tuple[Data, Validity]:
+def training_data(
+    learner: Learner, schema: Schema, loss: Loss, rows: Rows, validation: Any, *, pad: bool
+) -> tuple[Data, Validity]:
     """`assemble_data`, with `fit`'s argument `validation`."""
     data, valid = assemble_data(schema, loss, rows, pad=pad)
+    valid &= check_metric_origins(learner, schema, loss, rows)
     if isinstance(loss, Lambdarank):
         check_has_pairs(data.y, data.weights)
     validation_data: Data | None = None
@@ -73,6 +78,7 @@ def training_data(schema: Schema, loss: Loss, rows: Rows, validation: Any, *, pa
         raw = _unpack_validation(validation, needs_offset=rows.raw.offset is not None)
         validation_rows = read_rows(schema.table, raw, "validation ")
         validation_data, validation_valid = assemble_data(schema, loss, validation_rows, pad=pad)
+        validation_valid &= check_metric_origins(learner, schema, loss, validation_rows)
     counts = None
     if schema.table.categorical:
         counts = data.weights if rows.raw.weights is None else _observation_counts(data.weights)

@@ -31,6 +31,7 @@ class Concordance(Metric):
 
     higher_is_better = True
     _sorts = True
+    _ignores_common_origin = True
     _needs = "two different targets, or an event that another row outlasts"
 
     def _rules(self, predictions: Any, y: PyTree) -> list[Rule]:

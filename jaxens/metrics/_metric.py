@@ -43,8 +43,11 @@ class Metric(Spec, abc.ABC):
     # For a message: what the rows must have.
     _needs: ClassVar[str] = "finite predictions"
     _sorts: ClassVar[bool] = False
-    # Otherwise it is a user's function, which outside a fit may use NumPy, and which may read the targets' origin.
+    # Otherwise it is a user's function, which outside a fit may use NumPy.
     _is_compiled: ClassVar[bool] = True
+    # Whether its value stays the same if targets and predictions move together: all by one amount, or each row's apart.
+    _ignores_common_origin: ClassVar[bool] = False
+    _ignores_row_origins: ClassVar[bool] = False
 
     def __call__(
         self, predictions: ArrayLike, y: PyTree, weights: ArrayLike | None = None, *, groups: ArrayLike | None = None

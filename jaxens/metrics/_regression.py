@@ -12,6 +12,8 @@ from jaxens.metrics._metric import Metric, Rule, is_finite, shape_error
 
 
 class RegressionMetric(Metric):
+    _ignores_common_origin = True
+
     def _rules(self, predictions: Any, y: PyTree) -> list[Rule]:
         if getattr(y, "shape", None) != predictions.shape:
             raise shape_error(self, predictions, y, "one prediction for each target")
@@ -36,6 +38,7 @@ class Rmse(RegressionMetric):
     """
 
     higher_is_better = False
+    _ignores_row_origins = True
 
     def _compute(self, predictions: Array, y: Array, weights: Array, groups: Array | None) -> Array:
         return jnp.sqrt(_mean_square(predictions - y, weights)).mean()
@@ -50,6 +53,7 @@ class Mae(RegressionMetric):
     """
 
     higher_is_better = False
+    _ignores_row_origins = True
 
     def _compute(self, predictions: Array, y: Array, weights: Array, groups: Array | None) -> Array:
         return weighted_mean(abs(predictions - y), weights).mean()
