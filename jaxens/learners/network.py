@@ -248,7 +248,7 @@ class BaseNetwork(ScoreLearner, SteppedLearner, StopsEarly):
         weights = data.weights_with_curvature()
         importance = self._gradient_norms(state, data, loss) if self.sampling == "importance" else None
         batch_size = min(self.batch_size, len(weights))
-        epoch = draw_epoch(jax.random.fold_in(state.key, index), weights, batch_size, importance)
+        epoch = draw_epoch(jax.random.fold_in(state.key, index), weights, batch_size, importance, loss._queries(data.y))
 
         def train_on_batch(carry: PyTree, batch: Array) -> tuple[PyTree, Array]:
             parameters, optimizer_state = carry

@@ -179,6 +179,14 @@ def test_a_minibatch_holds_whole_queries_but_at_its_ends():
     assert np.count_nonzero(np.diff(QUERIES[drawn])) == len(set(QUERIES[drawn])) - 1
 
 
+def test_a_network_trains_on_every_pair_of_each_query():
+    """With equal queries as long as a minibatch, and no steps, the mean over minibatches is the loss of all rows."""
+    queries = np.arange(len(Y)) % 24
+    still = je.network(lambda key, X: jnp.ones(3), lambda w, X: X @ w, learning_rate=1e-9, n_epochs=1, batch_size=10)
+    model = fit(still, groups=queries)
+    np.testing.assert_allclose(model.params.train_loss[0], je.evaluate(model, X, Y, groups=queries), rtol=1e-4)
+
+
 @pytest.mark.slow
 def test_it_maps_over_traced_queries_and_spoils_bad_relevances(model):
     predict = jax.jit(jax.vmap(lambda y, queries: fit(y=y, groups=queries)(X)))
