@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxens.core.blocks import map_row_blocks
 from jaxens.core.data import Data
-from jaxens.core.loss import ClassificationLoss, Loss
+from jaxens.core.loss import ClassificationLoss, Loss, is_multilabel
 from jaxens.core.numerics.arrays import count_below, divide, take, true_positions
 from jaxens.core.numerics.scaling import Scaler
 from jaxens.core.numerics.sums import total, weighted, weighted_mean_or_zero
@@ -72,7 +72,7 @@ class Episodes(Struct):
     ) -> tuple[Embedding, PyTree, Array]:
         """The embedding and the optimiser's state after the episodes with these indices, and each one's loss."""
         weights = data.weights_with_curvature()
-        if isinstance(loss, ClassificationLoss):
+        if isinstance(loss, ClassificationLoss) and not is_multilabel(loss):
             task = _classification_task(self, data)
         else:
             task = _regression_task(self, data)

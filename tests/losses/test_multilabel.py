@@ -110,6 +110,14 @@ def test_other_learners_find_each_label(learner):
     np.testing.assert_allclose(model(X).mean(0), Y.mean(0), atol=0.06)
 
 
+def test_an_embedding_learns_to_ignore_the_columns_that_no_label_depends_on():
+    noisy = np.column_stack([X, np.random.default_rng(2).normal(size=(len(X), 3))])
+    embed = lambda key, X: np.ones(6, np.float32), lambda scales, X: scales[None] * X
+    model = je.fit(KEY, je.neighbors(embed=embed, n_episodes=300), noisy, Y, loss=LOSS)
+    scales = abs(model.params.embedding.parameters)
+    assert scales[:3].min() > scales[3:].max() + 0.2
+
+
 @pytest.mark.slow
 def test_the_posterior_counts_every_label():
     members = [je.linear(l2=1), je.linear(l2=2)]
