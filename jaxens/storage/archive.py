@@ -17,7 +17,7 @@ import numpy as np
 
 from jaxens.api.driver import check_budget, read_budget
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _FORMAT_NAME = "jaxens"
 # Deflate cannot shrink data by more.
 _MOST_COMPRESSION = 1032

@@ -56,13 +56,19 @@ from jaxens.learners.optimizer import Optimizer, adam
 from jaxens.learners.svm import FittedSvm, Landmarks, Svm
 from jaxens.learners.tree import Tree
 from jaxens.learners.user import UserLearner
-from jaxens.losses._classification import Exponential, Hinge, Logistic, Softmax
+from jaxens.losses._classification import Exponential, Hinge, Logistic, MultiLabel, Softmax
 from jaxens.losses._coupled import Coupled, Cox
 from jaxens.losses._custom import Custom, LogDensity
 from jaxens.losses._location_scale import Normal, StudentT
 from jaxens.losses._log_link import Gamma, Poisson, Tweedie
 from jaxens.losses._negative_binomial import NegativeBinomial
+from jaxens.losses._ranking import Lambdarank
 from jaxens.losses._regression import AbsoluteError, EpsilonInsensitive, Huber, Quantile, SquaredError
+from jaxens.metrics._classification import F1, Accuracy, Auc, AveragePrecision, Brier
+from jaxens.metrics._concordance import Concordance
+from jaxens.metrics._custom import CustomMetric
+from jaxens.metrics._ndcg import Ndcg
+from jaxens.metrics._regression import R2, Mae, Rmse
 from jaxens.sampling._folds import FoldIds, ForwardFolds, GroupKfold, Holdout, Kfold, StratifiedKfold
 from jaxens.transforms.honest import Honest
 from jaxens.transforms.leaf_targets import FittedLeafTargets, LeafTargets
@@ -139,6 +145,7 @@ CLASSES = {
     "EpsilonInsensitive": Stored(EpsilonInsensitive),
     "Quantile": Stored(Quantile),
     "Logistic": Stored(Logistic),
+    "MultiLabel": Stored(MultiLabel),
     "Exponential": Stored(Exponential),
     "Hinge": Stored(Hinge),
     "Softmax": Stored(Softmax),
@@ -149,9 +156,22 @@ CLASSES = {
     "StudentT": Stored(StudentT),
     "NegativeBinomial": Stored(NegativeBinomial),
     "Cox": Stored(Cox),
+    "Lambdarank": Stored(Lambdarank),
     "Coupled": Stored(Coupled),
     "Custom": Stored(Custom),
     "LogDensity": Stored(LogDensity),
+    # Metrics.
+    "Auc": Stored(Auc),
+    "AveragePrecision": Stored(AveragePrecision),
+    "Accuracy": Stored(Accuracy),
+    "F1": Stored(F1),
+    "Brier": Stored(Brier),
+    "Rmse": Stored(Rmse),
+    "Mae": Stored(Mae),
+    "R2": Stored(R2),
+    "Concordance": Stored(Concordance),
+    "Ndcg": Stored(Ndcg),
+    "CustomMetric": Stored(CustomMetric),
     # Trees.
     "Constant": Stored(Constant),
     "Tree": Stored(Tree),

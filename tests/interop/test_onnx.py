@@ -23,12 +23,12 @@ from jaxens.interop.onnx_graph import protobuf
 from jaxens.storage.archive import FORMAT_VERSION
 from jaxens.trees.nodes import Nodes
 from tests.helpers import classification, fit, regression
-from tests.storage.kinds import COUNTS, FRAME, KINDS, NEEDED, POSITIVE, REAL, SAVED, THREE, TWO
+from tests.storage.kinds import COUNTS, FRAME, KINDS, LABELS, NEEDED, POSITIVE, REAL, SAVED, THREE, TWO
 
 losses, slow = je.losses, pytest.mark.slow
 REFUSED = {"neighbors", "embedding"}
 QUICK = {"constant", "tree", "forest", "boosting", "joint_boosting", "scheduled_boosting", "adaboost", "linear"}
-QUICK |= {"oblique_forest", "deep_ensemble", "target_encode", "voting", "selection", "isotonic"}
+QUICK |= {"oblique_forest", "deep_ensemble", "target_encode", "voting", "selection", "isotonic", "ranker", "multilabel"}
 SHALLOW, FEW = je.tree(max_depth=3), {"n_rounds": 4}
 
 
@@ -105,6 +105,8 @@ COMPOSITIONS = {
     "pooled moments": (je.bagging(je.tree(min_leaf_weight=9), n_members=3), 1e9 + REAL, losses.normal()),
     "pooled counts": (je.bagging(je.boosting(je.stump(), **FEW), n_members=2), COUNTS, losses.negative_binomial()),
     "pooled scores": (je.bagging(SHALLOW, n_members=3, combine="scores"), POSITIVE, losses.gamma()),
+    "forest of several labels": (je.random_forest(n_members=2), LABELS, losses.logistic()),
+    "calibrated labels": (je.calibrate(je.linear(), folds=2), LABELS, losses.logistic()),
     "several targets": (je.random_forest(n_members=2), np.c_[REAL, COUNTS], None),
     "encoded classes": (je.target_encode(SHALLOW, min_levels=2), THREE, losses.softmax()),
     "learner as meta": (

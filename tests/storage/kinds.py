@@ -32,6 +32,7 @@ FRAME = pd.DataFrame(
 REAL = np.sin(_row) + (_row % 5 == 1) + _row * 7 % 13 / 10 + np.cos(_row**2) / 3
 TWO, THREE = np.where(REAL > 0.8, "yes", "no"), np.digitize(REAL, [0.4, 1.2]) - 1
 POSITIVE, COUNTS = np.exp(REAL), np.exp(REAL).round()
+LABELS = np.c_[REAL > 0.8, _row % 5 == 1, _row * 7 % 13 > 5]
 
 
 class Line(NamedTuple):
@@ -80,8 +81,16 @@ def spread_of_errors(scores, y, weights):
     return jnp.average((errors - jnp.average(errors, weights=weights)) ** 2, weights=weights)
 
 
+def worst_error(predictions, y, weights):
+    return jnp.max(jnp.where(weights > 0, abs(predictions - y), 0))
+
+
 def second_column(X):
     return X[:, 1] / 6
+
+
+def measured_by(*metrics):
+    return je.averaging([je.boosting(je.stump(), n_rounds=2, metric=metric) for metric in metrics])
 
 
 NEEDED = [Line, Divide, predict_line, apply, second_column]
@@ -141,7 +150,21 @@ KINDS = {
     "isotonic": (je.calibrate(FIXED, method="isotonic", folds=sampling.group_kfold()), REAL, None),
     "cross_fit": (je.cross_fit(je.constant(), folds=2), COUNTS, losses.negative_binomial()),
     "mixture": (je.mixture_of_experts(PAIR, n_rounds=2, n_starts=1), REAL, None),
+    "stopped_on_auc": (je.boosting(STUMP, **SHORT, patience=2, metric="auc"), TWO, losses.logistic()),
+    "ndcg_history": (je.boosting(STUMP, **SHORT, metric="ndcg@3"), THREE + 1.0, None),
+    "selection_by_rmse": (je.selection(PAIR, metric="rmse"), REAL, None),
+    "greedy_by_f1": (je.stacking([STUMP, je.constant()], meta=je.greedy(metric="f1"), folds=2), TWO, losses.logistic()),
+    "class_metrics": (measured_by("average_precision", "accuracy", "brier"), TWO, losses.logistic()),
+    "real_metrics": (measured_by("mae", "r2", "concordance"), REAL, None),
+    "custom_metric": (
+        je.boosting(STUMP, **SHORT, metric=je.metrics.custom(worst_error, higher_is_better=False)),
+        REAL,
+        None,
+    ),
+    "ranker": (je.gradient_boosting(**SHORT, max_depth=2), THREE + 1, losses.lambdarank(truncation=5)),
+    "multilabel": (je.gradient_boosting(**SHORT, max_depth=2), LABELS, losses.logistic()),
 }
+GROUPS = {"isotonic": _row // 2, "ndcg_history": _row // 6, "ranker": _row // 6}
 
 
 INTERVALS = {
@@ -154,7 +177,7 @@ def fitted(name):
     if name in INTERVALS:
         return INTERVALS[name]()
     learner, y, loss = KINDS[name]
-    return je.fit(KEY, learner, FRAME, y, loss=loss, groups=_row // 2 if name == "isotonic" else None)
+    return je.fit(KEY, learner, FRAME, y, loss=loss, groups=GROUPS.get(name))
 
 
 if __name__ == "__main__":

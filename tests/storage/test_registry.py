@@ -15,7 +15,7 @@ from jaxens.trees.leaf_sums import LeafRows
 from tests.storage.kinds import FRAME, SAVED
 
 # These stand in for another loss or learner while a fit runs.
-NEVER_STORED = {"RelativeRisk", "_UnknownDistribution", "_RefittingWithin"}
+NEVER_STORED = {"RelativeRisk", "RelativeRelevance", "_QuadraticModel", "_UnknownDistribution", "_RefittingWithin"}
 
 
 def header_of(path):
@@ -31,12 +31,12 @@ def test_the_stored_schema_is_the_recorded_one():
     assert len(registry.TAGS) == len(registry.CLASSES)
 
 
-def test_every_learner_and_loss_is_registered_and_has_a_saved_file():
+def test_every_learner_loss_and_metric_is_registered_and_has_a_saved_file():
     def descendants(cls):
         return {cls}.union(*map(descendants, cls.__subclasses__()))
 
     headers = "".join(map(header_of, SAVED.glob("*/*.npz")))
-    for cls in descendants(je.Learner) | descendants(je.losses.Loss):
+    for cls in descendants(je.Learner) | descendants(je.losses.Loss) | descendants(je.metrics.Metric):
         is_concrete = not inspect.isabstract(cls) and not cls.__subclasses__()
         if cls.__module__.startswith("jaxens.") and is_concrete and cls.__name__ not in NEVER_STORED:
             assert f'"class": "{registry.TAGS[cls]}"' in headers, cls

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import jaxens as je
 from tests.helpers import KEY, fit
-from tests.storage.kinds import FRAME, KINDS, NEEDED, REAL, SAVED, cauchy, fitted
+from tests.storage.kinds import FRAME, GROUPS, KINDS, NEEDED, REAL, SAVED, cauchy, fitted, worst_error
 
 FILES = sorted(SAVED.glob("*/*.npz"))
 FOREST = SAVED / "format_1" / "forest.npz"
@@ -70,6 +70,18 @@ def test_a_saved_model_still_recognises_its_training_rows():
         je.oob_predict(forest, FRAME[::-1])
     with pytest.warns(UserWarning, match="trained on about 90%"):
         je.split_conformal(booster, FRAME, KINDS["boosting"][1])
+
+
+def test_a_loaded_booster_keeps_its_metric_and_needs_a_custom_one_only_to_go_on():
+    ranked = je.load(SAVED / "format_4" / "ndcg_history.npz")
+    value = je.evaluate(ranked, FRAME, KINDS["ndcg_history"][1], groups=GROUPS["ndcg_history"], metric="ndcg@3")
+    assert ranked.learner.metric.name == "ndcg@3" and ranked.params.train_metric[-1] == pytest.approx(value)
+    path = SAVED / "format_4" / "custom_metric.npz"
+    with pytest.raises(ValueError, match="needs your function 'worst_error'"):
+        fit(je.load(path).learner, FRAME, REAL)
+    model = je.load(path, [worst_error])
+    history = fit(model.learner, FRAME, REAL, init=model).params.train_metric
+    np.testing.assert_array_equal(history[:3], model.params.train_metric)
 
 
 def test_a_function_is_needed_only_when_it_is_called():
@@ -157,7 +169,7 @@ def change(field, fn):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda header, *_: header.update(version=4), "format version 4, which is newer"),
+        (lambda header, *_: header.update(version=5), "format version 5, which is newer"),
         (lambda header, *_: header["model"].update({"class": "Popen"}), "class 'Popen', which this release does not"),
         (lambda header, *_: header.update(model={"function": "os.getcwd"}), "function 'os.getcwd', which"),
         (lambda header, *_: header.update(model=3), "holds no model"),
