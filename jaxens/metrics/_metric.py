@@ -186,6 +186,11 @@ def allows_shifts(metric: Metric | None) -> bool:
     return metric is None or metric._is_compiled
 
 
+def may_judge_residuals(metric: Metric) -> bool:
+    """Whether it takes any real targets. Of a user's metric, only the values can tell."""
+    return metric._ignores_common_origin or not metric._is_compiled
+
+
 def shape_error(metric: Metric, predictions: Any, y: PyTree, wanted: str) -> ValueError:
     def shapes(tree: PyTree) -> str:
         # In a fit, the number of rows includes padding.

@@ -124,6 +124,22 @@ def test_a_metric_that_does_not_suit_is_refused(metric, y, loss, message):
         fit(booster(metric), X, y, loss=loss)
 
 
+@pytest.mark.parametrize(
+    "inner",
+    [booster("auc"), je.subsample(booster("ndcg@3")), je.selection([je.stump(), je.constant()], metric="f1")],
+    ids=["boosting", "wrapped", "selection"],
+)
+def test_a_metric_of_classes_or_relevances_is_refused_inside_a_booster(inner):
+    with pytest.raises(ValueError, match=r"pseudo-residuals, which \S+ cannot judge"):
+        fit(je.boosting(inner, n_rounds=2), X, Y, loss=LOGISTIC)
+
+
+@pytest.mark.slow
+def test_a_metric_of_real_targets_works_inside_a_booster():
+    model = fit(je.boosting(booster("mae"), n_rounds=3, metric="auc"), X, Y, loss=LOGISTIC)
+    assert model.params.train_metric[-1] == pytest.approx(sk.roc_auc_score(Y, model(X)))
+
+
 @pytest.mark.slow
 def test_a_warm_start_continues_the_history_of_the_same_metric_only():
     def fitted(metric, n_rounds, init=None):

@@ -28,7 +28,7 @@ from jaxens.ensembles.boosting.monitoring import Standing, measure, standing
 from jaxens.ensembles.boosting.round import RoundInputs, boost_scores_in_turn, boost_scores_together
 from jaxens.ensembles.homogeneous import HomogeneousEnsemble
 from jaxens.ensembles.warm_start import check_same_structure
-from jaxens.metrics._metric import Metric, allows_shifts
+from jaxens.metrics._metric import Metric, allows_shifts, may_judge_residuals
 from jaxens.metrics._names import checked_metric
 from jaxens.sampling._folds import Folds
 from jaxens.sampling._holdout import hold_out
@@ -110,6 +110,7 @@ class Boosting(HomogeneousEnsemble, Staged, StopsEarly):
 
     def init(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> _State:
         warn_if_validation_is_stale(data)
+        _check_inner_metrics(self.learner)
         _warn_if_a_wrapper_hides_curvature(self.learner, loss)
         held_out = hold_out(self.holdout_key(key), self.validation_fraction, data, loss)
         data = _without_held_out(data, held_out)
@@ -270,6 +271,16 @@ class Boosting(HomogeneousEnsemble, Staged, StopsEarly):
         is_kept = per_row(jnp.arange(len(step_sizes)) < params.best_round, predictions)
         increments = jnp.where(is_kept, predictions, 0) * step_sizes[..., None, None]
         return increments.swapaxes(1, 2).reshape(len(step_sizes), len(X), *params.start.shape)
+
+
+def _check_inner_metrics(learner: Learner) -> None:
+    for layer in layers(learner):
+        metric = getattr(layer, "metric", None)
+        if isinstance(metric, Metric) and not may_judge_residuals(metric):
+            raise ValueError(
+                f"a learner inside boosting is fitted to pseudo-residuals, which {metric.name} cannot judge: give that "
+                "metric to the outer booster"
+            )
 
 
 def _warn_if_a_wrapper_hides_curvature(learner: Learner, loss: Loss) -> None:
