@@ -1,5 +1,6 @@
 """Feature importance, by split gain and by permutation."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ from jax import Array
 
 from jaxens.api.model import Model, host_features, postprocess
 from jaxens.api.precision import in_model_precision
-from jaxens.api.predict import Metric, evaluate, oob_evaluate
+from jaxens.api.predict import evaluate, oob_evaluate
 from jaxens.core import checks, settings
 from jaxens.core.checks import ArrayLike
 from jaxens.core.modes import standard_modes
@@ -16,13 +17,15 @@ from jaxens.core.pytree import PyTree, Struct, static
 from jaxens.data.rows import target_arrays
 from jaxens.explain._gains import gain_shares
 from jaxens.explain._shuffles import count_copies, shuffle_by_weight
+from jaxens.metrics._metric import Metric
+from jaxens.metrics._names import metric_or_function
 
 
 class Importance(Struct):
     """How much a model relies on each column.
 
     Attributes:
-        values: `(columns,)`, the fraction of the total gain, or the mean change in the loss over the shuffles.
+        values: `(columns,)`, the fraction of the total gain, or how much the shuffles worsen the loss or metric.
         spread: `(columns,)`, the standard deviation over the shuffles, or None for gains.
         names: The columns' names, or their positions.
     """
@@ -78,7 +81,8 @@ def permutation_importance(
     weights: ArrayLike | None = None,
     *,
     offset: ArrayLike | None = None,
-    metric: Metric | None = None,
+    groups: ArrayLike | None = None,
+    metric: Metric | str | Callable[..., Any] | None = None,
     n_repeats: int = 5,
     out_of_bag: bool = False,
 ) -> Importance:
@@ -96,8 +100,9 @@ def permutation_importance(
         weights: The rows' weights, of shape `(n,)`. They count as rows in the shuffles as well as in the loss, so a
             row of weight 3 gives its value to three rows.
         offset: Added to each row's scores, as in `predict`.
-        metric: `metric(predictions, y, weights)` in place of the loss, as in `evaluate`. If a higher value is better,
-            the important columns are the most negative.
+        groups: Each row's query, of shape `(n,)`, for `ndcg` and `lambdarank`. A column is shuffled across all queries.
+        metric: One of `metrics` or its name, in place of the loss. If higher is better, the importance is its fall. A
+            plain function `(predictions, y, weights)` is taken for a loss.
         n_repeats: The number of shuffles of each column.
         out_of_bag: For a bagged model, predict each row by the members that did not see it, as `oob_evaluate` does.
 
@@ -120,9 +125,11 @@ def permutation_importance(
     row_weights = row_weights.astype(float)
     out_of_bag = settings.flag("out_of_bag", out_of_bag)
     evaluate_fn = oob_evaluate if out_of_bag else evaluate
+    measure = metric_or_function(metric)
+    sign = -1 if isinstance(measure, Metric) and measure.higher_is_better else 1
 
     def loss_on(features: np.ndarray) -> float:
-        return float(evaluate_fn(model, features, y, weights, offset=offset, metric=metric))
+        return sign * float(evaluate_fn(model, features, y, weights, offset=offset, groups=groups, metric=measure))
 
     # This also checks the rows as the user gave them.
     baseline = loss_on(features)
@@ -130,9 +137,10 @@ def permutation_importance(
     # Shuffling the only column that varies would look like rows out of order.
     model = model.replace(_seen_rows=None)
 
-    # Bags are recorded row by row, a user's metric may read other arrays of the rows, and a user's loss of all the rows
-    # may take time in the square of their number.
-    may_copy = not out_of_bag and metric is None and not model.loss.traits.sees_unweighted_rows
+    # Bags are recorded row by row, copies would take places in a query, a user's metric may read other arrays of the
+    # rows, and a user's loss of all the rows may take time in the square of their number.
+    is_built_in = measure is None or (isinstance(measure, Metric) and measure._is_compiled)
+    may_copy = not out_of_bag and groups is None and is_built_in and not model.loss.traits.sees_unweighted_rows
     if may_copy and (n_copies := count_copies(row_weights)).max() > 1:
         source = np.repeat(np.arange(len(features)), n_copies)
         arrays = features, target_arrays("y", y, len(features)), None if offset is None else np.asarray(offset)

@@ -7,7 +7,7 @@ import pytest
 from sklearn import metrics as sk
 
 import jaxens as je
-from tests.helpers import classification, fit
+from tests.helpers import KEY, classification, fit
 
 X, Y = classification()
 WEIGHTS = np.arange(200) % 3
@@ -62,3 +62,20 @@ def test_sharded_rows(metric):
     sharded = jax.device_put((jnp.asarray(X), jnp.asarray(Y)), sharding)
     expected = je.evaluate(model, X, Y, groups=groups, metric=metric)
     assert je.evaluate(model, *sharded, groups=groups, metric=metric) == pytest.approx(expected)
+
+
+def test_permutation_importance_is_positive_whichever_way_is_better():
+    X, y = classification(200)
+    model = fit(je.stump(), X, y, loss=je.losses.logistic())
+    rise = je.explain.permutation_importance(KEY, model, X, y, metric=lambda *arrays: je.metrics.auc(*arrays))
+    fall, brier = (je.explain.permutation_importance(KEY, model, X, y, metric=name) for name in ("auc", "brier"))
+    np.testing.assert_allclose([fall.values, fall.spread], [-rise.values, rise.spread], atol=1e-6)
+    assert fall.values.argmax() == brier.values.argmax() and min(fall.values.max(), brier.values.max()) > 0.1
+
+
+def test_permutation_importance_by_a_metric_is_that_of_repeated_rows():
+    (X, y), counts = classification(200), np.arange(200) % 4
+    model = fit(je.stump(), X, y, loss=je.losses.logistic())
+    weighted = je.explain.permutation_importance(KEY, model, X, y, counts, metric="auc")
+    repeated = je.explain.permutation_importance(KEY, model, X.repeat(counts, 0), y.repeat(counts), metric="auc")
+    np.testing.assert_allclose(weighted.values, repeated.values, atol=1e-6)
