@@ -16,8 +16,9 @@ from jaxens.core import settings
 from jaxens.core.checks import ArrayLike
 from jaxens.core.interfaces import Iterative
 from jaxens.core.kinds import Column, find_column
-from jaxens.core.loss import ClassificationLoss
+from jaxens.core.loss import ClassificationLoss, is_multilabel
 from jaxens.explain._placed_trees import heaviest_with, root_place
+from jaxens.losses._ranking import Lambdarank
 from jaxens.plot._axes import add_legend, axes_or_new, column_title, label_axes
 
 _GRID_SIZE = 200
@@ -87,6 +88,7 @@ def decision_boundary(
     Returns:
         The axes, with a legend of the classes, or else with a colour bar on its figure.
     """
+    _require_one_label(model, "decision_boundary")
     features = host_features(model, X).astype(float)
     table = model._schema.table
     pair = [find_column("columns", column, table.names, features.shape[1]) for column in columns]
@@ -150,9 +152,10 @@ def calibration(
     Returns:
         The axes, with a point for each bin, and the dotted diagonal on which a calibrated model lies.
     """
-    loss = checked_model(model).loss
+    _require_one_label(model, "calibration")
+    loss = model.loss
     predicts_margins = isinstance(loss, ClassificationLoss) and not loss.predicts_probabilities
-    if predicts_margins or (loss.score_shape and model.classes is None):
+    if predicts_margins or isinstance(loss, Lambdarank) or (loss.score_shape and model.classes is None):
         raise ValueError(f"calibration needs probabilities or one predicted mean, but the loss is {loss}")
     predictions, outcomes, weights = _observed(model, X, y, weights, offset)
     if predictions.ndim == 2:
@@ -173,6 +176,14 @@ def calibration(
     if model.classes is None:
         return label_axes(ax, "mean prediction", "mean outcome")
     return label_axes(ax, "predicted probability", "observed frequency")
+
+
+def _require_one_label(model: Model, plot: str) -> None:
+    loss = checked_model(model).loss
+    if is_multilabel(loss):
+        raise ValueError(
+            f"{plot} draws one label a row, but the model predicts {loss.n_scores}. Fit a model to one column of y."
+        )
 
 
 def _bin_means(values: np.ndarray, bins: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -25,7 +25,7 @@ _MAX_LINES = 3
 
 
 @in_model_precision
-def tree(model: Model, member: int = 0, *, max_depth: int = 4, ax: Axes | None = None) -> Axes:
+def tree(model: Model, member: int = 0, *, max_depth: int = 3, ax: Axes | None = None) -> Axes:
     """The top of a tree, or of one member of a forest or booster. Rows that pass a test go left.
 
     Each box has a test or a leaf's prediction, and the weight of the training rows that reached it. A booster's leaves

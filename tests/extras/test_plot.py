@@ -87,11 +87,24 @@ def test_calibration_plots_each_bins_frequency():
     np.testing.assert_allclose(ax.lines[1].get_xydata(), [[0.2, 0.8], [0.9, 0.1]], atol=1e-6)
 
 
+@pytest.mark.parametrize("plot", [je.plot.calibration, je.plot.decision_boundary])
+def test_a_plot_of_one_label_refuses_several_and_leaves_no_figure(plot):
+    labels = X[:, :3] > 0
+    with pytest.raises(ValueError, match=f"{plot.__name__} draws one label a row, but the model predicts 3"):
+        plot(fit(je.constant(), X, labels, loss=je.losses.logistic()), X, labels)
+    assert plt.get_fignums() == []
+
+
+def test_a_tree_is_drawn_three_splits_deep_by_default():
+    ax = je.plot.tree(fit(je.tree(max_depth=4, min_leaf_weight=5), X, X[:, 0]))
+    assert sum(" row" in each.get_text() for each in ax.texts) == 1 + 2 + 4 + 8
+
+
 @pytest.mark.parametrize("size", [None, (9, 4)])
 def test_a_tree_of_depth_four_shows_every_leaf_and_no_box_touches_another(size):
     frame = FRAME.rename(columns={FIRST: "a name that is far too long for one line of a box"})
     fitted = fit(je.tree(max_depth=4), frame, Y)
-    ax = je.plot.tree(fitted, ax=size and plt.subplots(figsize=size)[1])
+    ax = je.plot.tree(fitted, max_depth=4, ax=size and plt.subplots(figsize=size)[1])
     text = drawn_text(ax)
     assert all(f"{value:.4g}\n" in text for value in np.unique(fitted(frame)))
     boxes = [each.get_bbox_patch().get_window_extent() for each in ax.texts]
