@@ -34,6 +34,7 @@ from jaxens.data.schema import Schema
 from jaxens.data.seen import SeenRows
 from jaxens.data.shift import Shift
 from jaxens.data.targets import checked_offset, in_working_precision, predicts_order_statistics
+from jaxens.losses._ranking import Lambdarank
 
 
 class Model(Struct, KeepsDigits):
@@ -232,6 +233,8 @@ def data_for(
     model: Model, X: ArrayLike, y: PyTree, weights: Any, offset: Any, *, may_pad: bool = True
 ) -> tuple[Data, Validity, int]:
     """Checked rows, whether their traced values are valid, and how many come before any padding."""
+    if isinstance(checked_model(model).loss, Lambdarank):
+        raise TypeError(f"this judges rows one by one, but scores under {model.loss} only order the rows of a query")
     data, valid, rows = data_and_rows_for(model, X, y, weights, offset, may_pad=may_pad)
     return data, valid, rows.n_rows
 

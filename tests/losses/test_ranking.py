@@ -169,6 +169,24 @@ def test_bad_arguments_are_refused():
         fit(groups=np.arange(len(Y)))
 
 
+@pytest.mark.parametrize("metric", [None, "ndcg@5"])
+def test_permutation_importance_is_that_of_the_ranking(model, metric):
+    weights = 1 + NEW_QUERIES % 2
+    options = {"groups": NEW_QUERIES, "metric": metric}
+    values = je.explain.permutation_importance(KEY, model, NEW_X, NEW_Y, weights, **options).values
+    assert values[0] > values[1] > abs(values[2])
+    with pytest.raises(ValueError, match="pass groups="):
+        je.explain.permutation_importance(KEY, model, NEW_X, NEW_Y, metric=metric)
+
+
+def test_what_takes_no_groups_does_not_ask_for_them(model):
+    for function in je.split_conformal, je.explain.error_correlation:
+        with pytest.raises(TypeError, match="only order the rows of a query"):
+            function(model, NEW_X, NEW_Y)
+    with pytest.raises(ValueError, match="calibration needs probabilities or one predicted mean"):
+        je.plot.calibration(model, NEW_X, NEW_Y)
+
+
 def test_a_minibatch_holds_whole_queries_but_at_its_ends():
     weights = jnp.asarray(np.arange(len(QUERIES)) % 3 > 0, float)
     epoch = jax.jit(draw_epoch, static_argnums=2)(KEY, weights, 48, None, jnp.asarray(QUERIES))
