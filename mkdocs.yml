@@ -34,7 +34,7 @@ plugins:
             docstring_style: google
             docstring_options: {returns_multiple_items: false, warn_missing_types: false}
             docstring_section_style: list
-            filters: ["!^_"]
+            filters: ["!^_", "^__call__$"]
             members_order: source
             merge_init_into_class: true
             separate_signature: true
@@ -57,6 +57,8 @@ nav:
       - learners.md
       - combining.md
       - losses.md
+      - metrics.md
+      - ranking.md
       - uncertainty.md
       - explaining.md
       - saving.md
@@ -72,6 +74,7 @@ nav:
       - Index: reference.md
       - jaxens: api/jaxens.md
       - jaxens.losses: api/jaxens.losses.md
+      - jaxens.metrics: api/jaxens.metrics.md
       - jaxens.sampling: api/jaxens.sampling.md
       - jaxens.explain: api/jaxens.explain.md
       - jaxens.plot: api/jaxens.plot.md

@@ -20,7 +20,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = [
     page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text("utf-8")
 ]
-PUBLIC_MODULES = je, je.losses, je.sampling, je.explain, je.plot, je.sklearn
+PUBLIC_MODULES = je, je.losses, je.metrics, je.sampling, je.explain, je.plot, je.sklearn
 
 
 @pytest.fixture
@@ -78,6 +78,8 @@ def test_the_generated_reference_has_every_public_name_with_its_signature(site, 
         if inspect.ismodule(value):
             continue
         entry = entries[f"{module.__name__}.{name}"]
+        if isinstance(value, je.metrics.Metric):
+            assert " ".join(value.__doc__.split()[:4]) in entry, name
         if inspect.isfunction(value):
             signature = re.search(r"doc-signature.*?</pre>", entry, re.DOTALL)[0]
             parameters = inspect.signature(value).parameters.values()

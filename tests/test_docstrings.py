@@ -9,7 +9,7 @@ import jaxens as je
 
 PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
-    for module in (je, je.losses, je.sampling, je.explain, je.plot, je.sklearn)
+    for module in (je, je.losses, je.metrics, je.sampling, je.explain, je.plot, je.sklearn)
     for name in module.__all__
 }
 FUNCTIONS = [name for name, value in PUBLIC.items() if inspect.isfunction(value)]

@@ -1,4 +1,4 @@
-"""A Griffe extension that renders `Example:` and `References:` sections, and spells out forwarded settings."""
+"""A Griffe extension that renders `Example:` and `References:`, and documents forwarded settings and metrics."""
 
 import inspect
 import re
@@ -35,8 +35,17 @@ def find_parameter(function, name):
     return function.parameters[name] if name in function.parameters else find_parameter(forwarded_from(function), name)
 
 
+def is_metric_instance(obj):
+    is_public_constant = obj.is_attribute and obj.parent.is_module and not obj.name.startswith("_")
+    return is_public_constant and obj.path.startswith("jaxens.metrics.") and isinstance(obj.value, griffe.ExprCall)
+
+
 class Sections(griffe.Extension):
     def on_object(self, *, obj, **_):
+        if is_metric_instance(obj):
+            # Its class, which is private, has the docstring.
+            obj.docstring = griffe.Docstring(inspect.getdoc(griffe.dynamic_import(obj.path)), parent=obj)
+            obj.value, obj.annotation = None, "Metric"
         if obj.docstring is None:
             return
         if obj.is_function and forwarded_from(obj) is not None:

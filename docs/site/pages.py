@@ -7,7 +7,7 @@ import griffe
 from mkdocs.structure.files import File
 
 ROOT = Path(__file__).parents[2]
-MODULES = ("jaxens", "jaxens.losses", "jaxens.sampling", "jaxens.explain", "jaxens.plot", "jaxens.sklearn")
+MODULES = ("jaxens", *(f"jaxens.{name}" for name in ("losses", "metrics", "sampling", "explain", "plot", "sklearn")))
 
 
 def public_names():
