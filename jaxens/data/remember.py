@@ -1,4 +1,4 @@
-"""What a model keeps of its training rows: digits for exact results, and quantiles for `soften`."""
+"""What a model keeps of its training rows: digits for exact results, and quantiles for `soften` and SHAP."""
 
 from typing import Any
 
@@ -38,8 +38,8 @@ def remember_digits(
 
 
 def remember_quantiles(schema: Schema, learner: Learner, data: Data) -> Schema:
-    """The schema with the quantiles of the features, if the learner has trees."""
-    if data.X.ndim != 2 or not _has_layer(learner, BaseTree):
+    """The schema with the quantiles of the features, if the learner has trees or a column has categories."""
+    if data.X.ndim != 2 or not (schema.table.categorical or _has_layer(learner, BaseTree)):
         return schema
     return schema.replace(feature_quantiles=column_quantiles(data.X, data.weights))
 

@@ -27,8 +27,8 @@ class Schema(Struct):
         exact_targets: For a model that predicts quantiles, a table from `data.exact_targets`.
         held_out_origins: For a fit in folds with a large offset, the `split_digits` of the training rows' origins and
             then, if there were any, of the validation rows'. An entry is None if those rows had only `target_shift`.
-        feature_quantiles: For a model with trees, `(quantiles, columns)` of the features, from which `soften` takes
-            their spreads. None if the model was imported, or saved without them.
+        feature_quantiles: For a model with trees or categories, `(quantiles, columns)` of the features, for `soften`
+            and SHAP's default background. None if the model was imported, or saved without them.
     """
 
     feature_shift: Shift

@@ -12,6 +12,7 @@ from jaxens.api.model import Model, query_for
 from jaxens.core.checks import ArrayLike
 from jaxens.core.interfaces import KeepsScaling
 from jaxens.core.kinds import MAX_LEVELS
+from jaxens.core.learner import layers
 from jaxens.core.messages import warn
 from jaxens.core.numerics.arrays import divide
 from jaxens.core.numerics.scaling import Scaler
@@ -20,6 +21,7 @@ from jaxens.core.pytree import brief, is_addressable, is_built_in
 from jaxens.core.walk import Part
 from jaxens.data.padding import first_rows
 from jaxens.explain._parts import descendants
+from jaxens.learners.tree import BaseTree
 from jaxens.transforms.subspace import Subspace
 
 _N_MADE_UP_ROWS = 256
@@ -57,12 +59,14 @@ def default_background(model: Model, part: Part, explained: Any, key: Array, n_s
 
 
 def recorded_background(model: Model, part: Part, n_samples: int) -> Background | None:
-    """Made-up rows, from the quantiles that a model with trees keeps, or else from a member's scaler."""
+    """Made-up rows, from the quantiles of a model with trees, or else from a member's scaler."""
     quantiles, scaler = model._schema.feature_quantiles, _find_scaler(part)
-    if (quantiles is None and scaler is None) or part.X.ndim != 2:
+    by_scaler = quantiles is None or not any(isinstance(layer, BaseTree) for layer in layers(model.learner))
+    if (by_scaler and scaler is None) or part.X.ndim != 2:
         return None
     n_levels = np.array([min(len(levels or ()), MAX_LEVELS) for levels in model._schema.table.levels])
-    return Background(*(_made_up_rows(quantiles, scaler, n_levels, size) for size in (_N_MADE_UP_ROWS, n_samples)))
+    sizes = _N_MADE_UP_ROWS, n_samples
+    return Background(*(_made_up_rows(quantiles, scaler, n_levels, size, by_scaler) for size in sizes))
 
 
 def _with_draws(rows: Any, key: Array, n_samples: int) -> Background:
@@ -85,8 +89,8 @@ def _find_scaler(part: Part) -> Scaler | None:
     return None
 
 
-@partial(bounded_jit, static_argnames="n_rows")
-def _made_up_rows(quantiles: Array | None, scaler: Scaler | None, n_levels: Any, n_rows: int) -> Array:
+@partial(bounded_jit, static_argnames=("n_rows", "by_scaler"))
+def _made_up_rows(quantiles: Array | None, scaler: Scaler | None, n_levels: Any, n_rows: int, by_scaler: bool) -> Array:
     """Rows whose columns are independent, and each have evenly spaced quantiles and their share of missing values."""
     n_columns = len(n_levels)
     ranks = np.random.default_rng(0).permuted(np.broadcast_to(np.arange(n_rows)[:, None], (n_rows, n_columns)), axis=0)
@@ -94,11 +98,14 @@ def _made_up_rows(quantiles: Array | None, scaler: Scaler | None, n_levels: Any,
     n_present = jnp.round(n_rows * (1 - missing_share))[None]
     is_present = ranks < n_present
     fractions = jnp.where(is_present, divide(jnp.asarray(ranks + 0.5), n_present), 0.5)
-    if quantiles is not None:
-        values = jnp.take_along_axis(quantiles, (fractions * len(quantiles)).astype(jnp.int32), 0)
+    if quantiles is None:
+        values = jnp.floor(fractions * n_levels[None])
     else:
+        values = jnp.take_along_axis(quantiles, (fractions * len(quantiles)).astype(jnp.int32), 0)
+    if by_scaler:
+        # It has the exact mean of each number, but not how common each level is.
         assert scaler is not None
-        values = jnp.where(n_levels[None] > 0, jnp.floor(fractions * n_levels[None]), _normal_rows(scaler, fractions))
+        values = jnp.where(n_levels[None] > 0, values, _normal_rows(scaler, fractions))
     return jnp.where(is_present, values, jnp.nan)
 
 

@@ -77,6 +77,18 @@ def test_one_row_is_compared_with_the_training_rows():
     np.testing.assert_allclose(explain.shap_values(model, skewed[:8]).values[0], expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("learner", [je.linear(), je.target_encode(je.linear(), min_levels=2)])
+def test_the_default_background_has_each_level_as_often_as_the_training_rows(learner):
+    kind = np.where(np.arange(120) < 4, "rare", "usual")
+    frame, weights = pd.DataFrame({"a": np.exp(X[:, 0]), "kind": kind}), np.where(kind == "rare", 5, 1)
+    model = fit(learner, frame, Y + 10 * (kind == "rare"), weights=weights)
+    shap = assert_adds_up(model, frame)
+    # A linear model's values are its terms less their means, so they average to 0.
+    number, level = np.average(shap.values, 0, weights)
+    assert abs(number) < 1e-5 and abs(level) < 0.2
+    np.testing.assert_allclose(shap.base_value, np.average(model(frame), weights=weights), atol=0.2)
+
+
 def test_a_learner_with_no_record_of_its_rows_needs_others_to_compare_with():
     model = fit(ridge, X, Y)
     expected = np.asarray(model.params)[None, :-1] * (X[:20] - X[:20].mean(0))
