@@ -28,11 +28,13 @@ class Importance(Struct):
         values: `(columns,)`, the fraction of the total gain, or how much the shuffles worsen the loss or metric.
         spread: `(columns,)`, the standard deviation over the shuffles, or None for gains.
         names: The columns' names, or their positions.
+        measure: What the values are, such as `"share of gain"` or `"fall in auc when shuffled"`.
     """
 
     values: Any
     spread: Any
     names: tuple[Any, ...] = static()
+    measure: str | None = static(default=None)
 
 
 @in_model_precision
@@ -70,7 +72,8 @@ def gain_importance(model: Model) -> Importance:
     """
     with standard_modes():
         shares = gain_shares(model)
-    return Importance(postprocess(model, None, shares, shift=False), spread=None, names=model._schema.table.labels)
+    values = postprocess(model, None, shares, shift=False)
+    return Importance(values, spread=None, names=model._schema.table.labels, measure="share of gain")
 
 
 def permutation_importance(
@@ -158,4 +161,6 @@ def permutation_importance(
 
     losses = [[shuffled_loss(column, shuffle) for shuffle in shuffles] for column in range(features.shape[1])]
     increases = np.array(losses) - baseline
-    return Importance(increases.mean(1), spread=increases.std(1), names=model._schema.table.labels)
+    name = "loss" if measure is None else measure.name if isinstance(measure, Metric) else "the metric"
+    text = f"{'fall' if sign < 0 else 'rise'} in {name} when shuffled"
+    return Importance(increases.mean(1), spread=increases.std(1), names=model._schema.table.labels, measure=text)

@@ -32,7 +32,7 @@ def importance(importance: Importance, *, max_columns: int = 20, ax: Axes | None
     ax, columns = _axes_for_top_columns(np.abs(values), importance.names, max_columns, ax)
     is_gain = importance.spread is None
     ax.barh(range(len(columns)), values[columns], xerr=None if is_gain else importance.spread[columns])
-    return label_axes(ax, "share of gain" if is_gain else "change in loss when shuffled", "")
+    return label_axes(ax, importance.measure or "importance", "")
 
 
 def partial_dependence(

@@ -2,6 +2,7 @@
 
 import io
 
+import jax
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
@@ -50,6 +51,18 @@ def test_bars_and_dots_are_the_explanations_largest_first(model):
         dots.collections[-1].get_offsets()[:, 0], shap.values[:, np.abs(shap.values).mean(0).argmax()]
     )
     assert all(name in drawn_text(ax) for name in FRAME for ax in (bars, dots))
+
+
+@pytest.mark.parametrize(
+    ("metric", "text"),
+    [(None, "rise in loss"), ("mae", "rise in mae"), ("r2", "fall in r2"), (lambda *_: 0.0, "rise in the metric")],
+)
+def test_the_axis_of_importances_names_the_metric_and_its_direction(metric, text):
+    X = np.arange(8.0)[:, None]
+    model = fit(je.stump(), X, X[:, 0])
+    importance = je.explain.permutation_importance(jax.random.key(0), model, X, X[:, 0], metric=metric, n_repeats=1)
+    assert je.plot.importance(importance).get_xlabel() == f"{text} when shuffled"
+    assert je.plot.importance(je.explain.gain_importance(model)).get_xlabel() == "share of gain"
 
 
 @pytest.mark.parametrize(("column", "text"), [(FIRST, FIRST), (KIND, LEVEL)])
