@@ -27,7 +27,6 @@ from jaxens.recipes import gradient_boosting
 with needing("sklearn", "jaxens.sklearn"):
     from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
     from sklearn.utils import check_array, check_random_state, column_or_1d
-    from sklearn.utils.class_weight import compute_class_weight
     from sklearn.utils.metaestimators import available_if
     from sklearn.utils.multiclass import check_classification_targets
     from sklearn.utils.validation import check_is_fitted, validate_data
@@ -271,7 +270,7 @@ class Classifier(ClassifierMixin, _Estimator):
             raise ValueError(
                 f'class_weight must be "balanced", a dict, or a list with a dict for each label, got {setting!r:.60}'
             )
-        factors = np.array([compute_class_weight(each, classes=classes, y=classes) for each in dicts])
+        factors = np.array([_factors_of(each, classes.tolist()) for each in dicts], float)
         if not (np.isfinite(factors) & (factors >= 0)).all():
             raise ValueError(f"class_weight must be finite and not negative, got {setting!r:.60}")
         return factors
@@ -413,6 +412,15 @@ def _as_row_counts(sample_weight: ArrayLike) -> np.ndarray | None:
     weights: np.ndarray = check_array(sample_weight, ensure_2d=False, input_name="sample_weight")
     are_shares = abs(weights.sum(dtype=float) - 1) < _SHARES_TOLERANCE and weights.min() >= 0
     return weights * np.count_nonzero(weights) if are_shares else weights
+
+
+def _factors_of(class_weight: dict[Any, Any], labels: list[Any]) -> list[Any]:
+    """scikit-learn's `compute_class_weight` looks up a label such as "1" as a number, and so does not find it."""
+    # A fold may lack a class, so an unknown label is a mistake only if a class is left without a weight.
+    unknown = [label for label in class_weight if label not in labels]
+    if unknown and any(label not in class_weight for label in labels):
+        raise ValueError(f"class_weight has {unknown[0]!r}, which is not one of the classes {labels!r:.200}")
+    return [class_weight.get(label, 1) for label in labels]
 
 
 def _reweighted(rows: RawRows, class_factors: np.ndarray) -> RawRows:

@@ -33,6 +33,15 @@ def test_the_class_weights_of_several_labels_are_multiplied(class_weight):
     np.testing.assert_allclose(ours.predict_proba(X)[0], expected, rtol=1e-5)
 
 
+def test_class_weights_find_labels_that_are_text_of_digits():
+    y = np.where(Y == "rare", "1", "0")
+    ours = Classifier(je.constant(), class_weight={"1": 4}).fit(X, y)
+    expected = np.average(y == "1", weights=np.where(y == "1", 4, 1))
+    np.testing.assert_allclose(ours.predict_proba(X)[0, 1], expected, rtol=1e-5)
+    with pytest.raises(ValueError, match="class_weight has 'rare', which is not one of the classes"):
+        Classifier(je.constant(), class_weight={"rare": 4}).fit(X, y)
+
+
 def test_validation_rows_get_the_labels_and_the_class_weights():
     frame, new_frame = (pd.DataFrame(each, columns=list("abcd")) for each in (X, NEW_X))
     weights = np.arange(len(NEW_Y)) % 3
@@ -68,7 +77,7 @@ def test_mistakes_are_refused():
     for y, class_weight in (Y, "even"), (TAGS, {1: 2}):
         with pytest.raises(ValueError, match="class_weight must be"):
             Classifier(class_weight=class_weight).fit(X, y)
-    with pytest.raises(ValueError, match="not in class_weight"):
+    with pytest.raises(ValueError, match="class_weight has 'Rare', which is not one of the classes"):
         Classifier(class_weight={"Rare": 2}).fit(X, Y)
     with pytest.raises(ValueError, match="class_weight must be finite and not negative"):
         Classifier(class_weight={"rare": -2}).fit(X, Y)
