@@ -212,7 +212,10 @@ class Classifier(ClassifierMixin, _Estimator):
         loss = self._loss_for(y)
         rows = RawRows(X, self._codes("y", y), _as_row_counts(sample_weight), groups=groups)
         if validation is not None:
-            validation = validation._replace(y=self._codes("y_val", self._validate_labels(y_val)))
+            y_val = self._validate_labels(y_val)
+            if y_val.shape[1:] != y.shape[1:]:
+                raise ValueError(f"y_val must have as many columns as y, but they are {y_val.shape} and {y.shape}")
+            validation = validation._replace(y=self._codes("y_val", y_val))
         if self.class_weight is not None:
             factors = self._class_factors(y, rows)
             rows, validation = _reweighted(rows, factors), validation and _reweighted(validation, factors)
@@ -426,8 +429,6 @@ def _factors_of(class_weight: dict[Any, Any], labels: list[Any]) -> list[Any]:
 def _reweighted(rows: RawRows, class_factors: np.ndarray) -> RawRows:
     """The rows, whose `y` holds codes, with their weights times the factors of their classes."""
     codes = rows.y.reshape(len(rows.y), -1)
-    if codes.shape[1] != len(class_factors):
-        raise ValueError(f"y_val has {codes.shape[1]} columns, but y has {len(class_factors)}")
     weights, _ = checks.weights("sample_weight", rows.weights, len(codes))
     return rows._replace(weights=weights * np.take_along_axis(class_factors.T, codes, 0).prod(1))
 

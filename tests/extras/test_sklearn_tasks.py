@@ -70,6 +70,9 @@ def test_mistakes_are_refused():
     for y, y_val in (Y, np.full(len(Y), "new")), (TAGS[:, 0], TAGS[:, 0] + 1):
         with pytest.raises(ValueError, match="y_val must be one of"):
             estimator.fit(X, y, X_val=X, y_val=y_val)
+    for y, y_val in (TAGS, TAGS[:, 0]), (TAGS[:, 0], TAGS), (TAGS, TAGS[:, :2]):
+        with pytest.raises(ValueError, match="y_val must have as many columns as y"):
+            estimator.fit(X, y, X_val=X, y_val=y_val)
     with pytest.raises(ValueError, match="must hold 0 and 1"):
         estimator.fit(X, TAGS + 1)
     with pytest.raises(ValueError, match="use logistic"):
