@@ -267,3 +267,11 @@ def test_one_table_with_missing_values_and_text_labels_feeds_a_mixed_stack():
 def test_mistakes_are_named(make, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fit(make(), X, Y, **options)
+
+
+def test_fold_models_are_averaged_alike_for_many_rows_and_for_few():
+    """On a CPU, jaxlib 0.10.2 would give the later members the predictions of the first ones."""
+    X, y = regression(60)
+    model = fit(je.stacking([je.linear(l2=4.0**power) for power in range(8)], folds=10, refit=False), X, y)
+    many = je.predict_members(model, np.tile(X, (150, 1)))
+    np.testing.assert_allclose(many, np.tile(je.predict_members(model, X), 150), atol=1e-5)

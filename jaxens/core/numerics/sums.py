@@ -17,7 +17,9 @@ _MAX_MASKED_SEGMENTS = 1024
 def weighted(values: Array, weights: Array) -> Array:
     """Values times weights, and 0 for a row of weight 0 even if its value is NaN."""
     weights = per_row(weights, values)
-    return jnp.where(weights > 0, values, 0) * weights
+    products = jnp.where(weights > 0, values, 0) * weights
+    # This changes no value. It keeps the product out of a sum's kernel, where jaxlib 0.10.2 gets some shapes wrong.
+    return jnp.where(weights == 0, 0, products)
 
 
 def total(values: Array) -> Array:
