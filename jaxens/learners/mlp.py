@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -54,6 +54,16 @@ class Scaling(NamedTuple):
     loss_unit: Array
     decay: Array
 
+    @classmethod
+    def fit(cls, missingness: Missingness, data: Data, loss: Loss, decay: Array) -> Self:
+        scaler = Scaler.fit(data.X, data.weights, data.kinds, missingness)
+        start = data.best_constant(loss)
+        objective = Objective.of(loss, data, start)
+        return cls(scaler, start.ravel(), objective.units, objective.loss_scale, decay)
+
+    def scores(self, outputs: Array, loss: Loss) -> Array:
+        return (self.start[None] + self.units[None] * outputs).reshape(len(outputs), *loss.score_shape)
+
 
 class ScaledNetwork(BaseNetwork, KeepsScaling):
     """A network that standardises its own inputs and targets, starts from the best constant, and has weight decay."""
@@ -81,15 +91,11 @@ class ScaledNetwork(BaseNetwork, KeepsScaling):
         decay = divide(jnp.asarray(self.l2), total(data.weights))
         if self.earlier is not None:
             return self.earlier.parameters, self.earlier.fixed._replace(decay=decay)
-        scaler = Scaler.fit(data.X, data.weights, data.kinds, prepared)
-        start = data.best_constant(loss)
-        objective = Objective.of(loss, data, start)
-        parameters = self._initial_parameters(key, scaler, loss.n_scores)
-        return parameters, Scaling(scaler, start.ravel(), objective.units, objective.loss_scale, decay)
+        scaling = Scaling.fit(prepared, data, loss, decay)
+        return self._initial_parameters(key, scaling.scaler, loss.n_scores), scaling
 
     def scores(self, parameters: PyTree, fixed: Scaling, X: Array, loss: Loss) -> Array:
-        outputs = self._outputs(parameters, fixed.scaler.features(X))
-        return (fixed.start[None] + fixed.units[None] * outputs).reshape(len(X), *loss.score_shape)
+        return fixed.scores(self._outputs(parameters, fixed.scaler.features(X)), loss)
 
     def penalized(self, mean_loss: Array, parameters: PyTree, fixed: Scaling) -> Array:
         squared_norm = sum(jnp.sum(weights**2) for weights in self._penalized_weights(parameters))
@@ -120,6 +126,15 @@ def first_kernel(key: Array, scaler: Scaler, width: int) -> Array:
     return jnp.pad(kernel, [(0, n_missing_indicators), (0, 0)])
 
 
+def initial_layers(key: Array, scaler: Scaler, widths: tuple[int, ...]) -> Layers:
+    """Layers of these widths on the scaler's features, whose outputs are 0."""
+    kernels = [first_kernel(jax.random.fold_in(key, 0), scaler, widths[0])]
+    for layer, (fan_in, fan_out) in enumerate(pairwise(widths), 1):
+        kernels.append(_lecun_normal(jax.random.fold_in(key, layer), fan_in, fan_out))
+    kernels[-1] = jnp.zeros_like(kernels[-1])
+    return [(kernel, jnp.zeros(kernel.shape[1])) for kernel in kernels]
+
+
 class Mlp(ScaledNetwork):
     hidden: tuple[int, ...] = static(default=(64, 64))
     activation: Callable[[Array], Array] = static(default=relu)
@@ -130,12 +145,7 @@ class Mlp(ScaledNetwork):
         return super().warm_start_from(earlier, params)
 
     def _initial_parameters(self, key: Array, scaler: Scaler, n_scores: int) -> Layers:
-        widths = (*self.hidden, n_scores)
-        kernels = [first_kernel(jax.random.fold_in(key, 0), scaler, widths[0])]
-        for layer, (fan_in, fan_out) in enumerate(pairwise(widths), 1):
-            kernels.append(_lecun_normal(jax.random.fold_in(key, layer), fan_in, fan_out))
-        kernels[-1] = jnp.zeros_like(kernels[-1])
-        return [(kernel, jnp.zeros(kernel.shape[1])) for kernel in kernels]
+        return initial_layers(key, scaler, (*self.hidden, n_scores))
 
     def _outputs(self, parameters: Layers, features: Array) -> Array:
         values = features
