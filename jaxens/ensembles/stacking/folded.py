@@ -31,7 +31,7 @@ from jaxens.sampling._units import Units
 FoldsLike = FoldScheme | int | ArrayLike
 _DEFAULT_FOLDS = 5
 # Numbers for `Folded._extra_key`.
-_SPLIT_KEY, _META_KEY = range(2)
+_SPLIT_KEY, _META_KEY, _BAG_KEY = range(3)
 
 
 class FoldFits(RowRecords):
@@ -57,7 +57,7 @@ class FoldFits(RowRecords):
         return self.replace(held_out=None)
 
 
-class _State(NamedTuple):
+class FoldState(NamedTuple):
     """`folds.train` has the row weights of each step, including any refit. `folds.test` has only the folds'."""
 
     key: Array
@@ -111,13 +111,13 @@ class Folded(Committee, SteppedLearner, CrossValidated, MayUndoConstraints):
             return StratifiedKfold(n_folds)
         return Kfold(n_folds)
 
-    def init(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> _State:
+    def init(self, key: Array, prepared: PyTree, data: Data, loss: Loss) -> FoldState:
         warn_if_validation_is_stale(data)
         scheme = self._scheme(data, loss)
         all_rows = data.weights[None]
         if scheme is None:
             # One fit to all the rows, and no test folds.
-            return _State(key, Folds(train=all_rows, test=all_rows[:0]))
+            return FoldState(key, Folds(train=all_rows, test=all_rows[:0]))
         if isinstance(scheme, GroupKfold) and data.groups is None:
             raise ValueError(f"{scheme} needs groups")
         if len(data.X) < scheme.min_units:
@@ -127,19 +127,24 @@ class Folded(Committee, SteppedLearner, CrossValidated, MayUndoConstraints):
         test = jnp.where(train.any(axis=1, keepdims=True), test, 0)
         if self.refit:
             train = jnp.concatenate([train, all_rows])
-        return _State(key, Folds(train, test))
+        return FoldState(key, Folds(train, test))
 
-    def steps(self, state: _State, indices: Array, prepared: PyTree, data: Data, loss: Loss) -> tuple[_State, PyTree]:
+    def steps(
+        self, state: FoldState, indices: Array, prepared: PyTree, data: Data, loss: Loss
+    ) -> tuple[FoldState, PyTree]:
         return state, by_member(Folded._fit_folds, indices, self, state, prepared, data, loss)
 
-    def _fit_folds(self, state: _State, prepared: PyTree, data: Data, loss: Loss, indices: Array) -> PyTree:
-        def fit_fold(index: Array) -> tuple[Members, Array]:
-            # One key for all folds and the refit, so the random choices that are tested are the ones that are kept.
-            return self.fit_members(state.key, prepared, data.replace(weights=state.folds.train[index]), loss)
-
+    def _fit_folds(self, state: FoldState, prepared: PyTree, data: Data, loss: Loss, indices: Array) -> PyTree:
+        fit_fold = partial(self._fit_fold, state, prepared, data, loss)
         return map_in_blocks(fit_fold, indices, len(self.learners) * working_bytes(prepared, data, loss))
 
-    def finish(self, state: _State, outputs: PyTree, data: Data, loss: Loss) -> PyTree:
+    def _fit_fold(
+        self, state: FoldState, prepared: PyTree, data: Data, loss: Loss, index: Array
+    ) -> tuple[Members, Array]:
+        # One key for all folds and the refit, so the random choices that are tested are the ones that are kept.
+        return self.fit_members(state.key, prepared, data.replace(weights=state.folds.train[index]), loss)
+
+    def finish(self, state: FoldState, outputs: PyTree, data: Data, loss: Loss) -> PyTree:
         members, predictions = outputs
         uses_full_fit = self.refit or len(state.folds.test) == 0
         if uses_full_fit:
@@ -149,7 +154,7 @@ class Folded(Committee, SteppedLearner, CrossValidated, MayUndoConstraints):
 
     @partial(bounded_jit, static_argnames="uses_full_fit")
     def _finish(
-        self, state: _State, members: Members, predictions: Array, data: Data, loss: Loss, uses_full_fit: bool
+        self, state: FoldState, members: Members, predictions: Array, data: Data, loss: Loss, uses_full_fit: bool
     ) -> PyTree:
         train, test = state.folds
         fold_weights = None if uses_full_fit else train.any(axis=1).astype(float)
@@ -200,6 +205,9 @@ class Folded(Committee, SteppedLearner, CrossValidated, MayUndoConstraints):
 
     def meta_key(self, key: Array) -> Array:
         return self._extra_key(key, _META_KEY)
+
+    def bag_key(self, key: Array) -> Array:
+        return self._extra_key(key, _BAG_KEY)
 
     def _extra_key(self, key: Array, number: int) -> Array:
         """A key that no member uses: theirs fold in their positions."""
