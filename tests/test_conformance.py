@@ -16,6 +16,7 @@ import pytest
 import jaxens as je
 from jaxens.core.learner import Learner, layers
 from jaxens.core.refitting import Refitting
+from jaxens.learners.embedded_mlp import embedded_mlp
 from jaxens.transforms.softened import Softened
 from tests.helpers import KEY, PROJECTION, classification, regression, ridge
 
@@ -110,6 +111,16 @@ CASES = {
         losses.squared_error(),
     ),
     "greedy": (lambda rate: je.stacking([ridge, FIRST_COLUMN], meta=je.greedy(), refit=False), losses.huber(0.5)),
+    "bagged-stack": (
+        lambda rate: je.auto().replace(
+            learners=(je.boosting(ridge, n_rounds=9, learning_rate=rate, patience=2), FIRST_COLUMN), folds=3
+        ),
+        losses.squared_error(),
+    ),
+    "embedded-mlp": (
+        lambda rate: embedded_mlp(hidden=(4, 3), weight_decay=rate, n_epochs=3, batch_size=25),
+        losses.softmax(3),
+    ),
     "inverse-error": (
         lambda rate: je.stacking(
             [ridge, FIRST_COLUMN], meta=je.inverse_error(power=rate), folds=holdout(fraction=rate / 2)
@@ -182,7 +193,8 @@ def test_every_kind_of_learner_has_a_case():
         own = {cls} if cls.__module__.startswith("jaxens") and not inspect.isabstract(cls) else set()
         return own.union(*map(concrete, cls.__subclasses__()))
 
-    cases = {type(layer) for make, _ in CASES.values() for layer in layers(make(0.5))}
+    # A fit turns auto into a bagged stack of members that have cases, and test_auto.py transforms it whole.
+    cases = {type(layer) for make, _ in CASES.values() for layer in layers(make(0.5))} | {type(je.auto())}
     assert concrete(Learner) - concrete(Refitting) == {je.Transform if cls is Rescale else cls for cls in cases}
 
 

@@ -83,5 +83,5 @@ def test_under_a_trace_a_learner_prints_without_its_unknown_numbers():
 )
 def test_no_message_spells_out_a_large_learner(mistake):
     with pytest.raises((TypeError, ValueError)) as raised:
-        mistake(je.auto(), *regression(16))
+        mistake(je.stacking(je.auto().learners), *regression(16))
     assert len(str(raised.value)) < 150

@@ -1,5 +1,6 @@
 """`fit`, as a sequence of stages. `jaxens.data` converts and checks the rows, and `driver` runs the learner."""
 
+import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -23,7 +24,7 @@ from jaxens.core.constraints import warn_if_constraints_are_undone
 from jaxens.core.data import Data
 from jaxens.core.keys import checked_key
 from jaxens.core.kinds import MAX_LEVELS
-from jaxens.core.learner import Learner, check_honours_offset, checked_learner, layers, warm_start
+from jaxens.core.learner import Learner, check_honours_offset, checked_learner, for_table, layers, warm_start
 from jaxens.core.likelihood import Likelihood
 from jaxens.core.loss import Loss, search_start
 from jaxens.core.mesh import current_layout
@@ -175,8 +176,15 @@ def _set_up_new_fit(learner: Learner, loss: Any, raw: RawRows) -> _Setup:
         table = with_codes_of(frozen[0]._schema.table, table, rows)
         rows = read_rows(table, raw)
     schema, loss = infer_schema(learner, loss, table, rows)
+    learner = for_table(learner, _count_rows_with_weight(rows), math.prod(rows.raw.X.shape[1:]), loss)
     _warn_about_rare_levels(learner, schema)
     return _Setup(rows, schema, loss, learner, learner, valid)
+
+
+def _count_rows_with_weight(rows: Rows) -> int:
+    """Where the weights cannot be read, every row counts."""
+    weights = rows.weights.values
+    return int(np.count_nonzero(weights)) if is_addressable(weights) else rows.n_rows
 
 
 def _set_up_warm_start(learner: Learner, loss: Any, raw: RawRows, init: Model) -> _Setup:

@@ -1,6 +1,7 @@
 """The learner protocol."""
 
 import abc
+import operator
 from collections.abc import Iterator
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -117,6 +118,10 @@ class Learner(Spec, abc.ABC):
             f"{brief(self)} has nothing to continue. init works with boosting, adaboost, bagging, forests and networks."
         )
 
+    def _for_table(self, n_rows: int, n_columns: int, loss: Loss) -> "Learner":
+        """For `fit`: the learner with any settings that follow the table's size and the loss."""
+        return self
+
     def _refit(self, key: Array, params: PyTree, data: Data, loss: Loss) -> PyTree:
         """For `refit`: parameters for these rows, of the structure and shapes of `params`. By default, a new fit."""
         return self.fit(key, prepare(self, data), data, loss)
@@ -224,6 +229,22 @@ def layers(learner: Learner) -> Iterator[Learner]:
         for inner in value if isinstance(value, tuple) else (value,):
             if isinstance(inner, Learner):
                 yield from layers(inner)
+
+
+def for_table(learner: Learner, n_rows: int, n_columns: int, loss: Loss) -> Learner:
+    """The learner after `_for_table` of each of its `layers`. If none changes, it is the same object."""
+
+    def tailored(value: Any) -> Any:
+        if isinstance(value, Learner):
+            return for_table(value, n_rows, n_columns, loss)
+        if type(value) is not tuple:
+            return value
+        items = tuple(map(tailored, value))
+        return value if all(map(operator.is_, items, value)) else items
+
+    fields = {name: value for name, value in vars(learner).items() if not name.startswith("_")}
+    changes = {name: new for name, value in fields.items() if (new := tailored(value)) is not value}
+    return (learner.replace(**changes) if changes else learner)._for_table(n_rows, n_columns, loss)
 
 
 def check_honours_offset(learner: Learner, offset: Any) -> None:

@@ -34,6 +34,7 @@ from jaxens.ensembles.bagging import FittedMembers, Replicate
 from jaxens.ensembles.boosting.booster import Boosting
 from jaxens.ensembles.boosting.fitted import FittedRounds
 from jaxens.ensembles.mixture import FittedMixture, MixtureOfExperts
+from jaxens.ensembles.stacking.bagged import BaggedStacking
 from jaxens.ensembles.stacking.bayesian import BayesianAveraging, Posterior
 from jaxens.ensembles.stacking.calibrate import Affine, Calibrate, FittedAffine, FittedIsotonic, Isotonic
 from jaxens.ensembles.stacking.combiners import Best, FittedBlend, Greedy, InverseError
@@ -42,7 +43,7 @@ from jaxens.ensembles.stacking.folded import FoldFits
 from jaxens.ensembles.stacking.selection import FittedSelection, Selection
 from jaxens.ensembles.stacking.simplex import Simplex
 from jaxens.ensembles.stacking.stack import FittedStack, Stacking
-from jaxens.learners import soft_trees
+from jaxens.learners import embedded_mlp, soft_trees
 from jaxens.learners.constant import Constant
 from jaxens.learners.embedding import Embedding, Episodes
 from jaxens.learners.frozen import Frozen
@@ -196,6 +197,12 @@ CLASSES = {
     "OneHot": Stored(OneHot),
     "Mlp": Stored(Mlp),
     "SoftTrees": Stored(soft_trees.SoftTrees),
+    "EmbeddedMlp": Stored(embedded_mlp.EmbeddedMlp),
+    "Embeddings": Stored(embedded_mlp.Embeddings),
+    "Ramps": Stored(embedded_mlp.Ramps),
+    "MlpWeights": Stored(embedded_mlp.Weights),
+    "Trajectory": Stored(embedded_mlp.Trajectory),
+    "AveragedAdamw": Stored(embedded_mlp.AveragedAdamw),
     "Frame": Stored(Scaling),
     "Network": Stored(Network),
     "FittedNetwork": Stored(FittedNetwork),
@@ -234,6 +241,7 @@ CLASSES = {
     "FittedMixture": Stored(FittedMixture),
     # Stacking.
     "Stacking": Stored(Stacking),
+    "BaggedStacking": Stored(BaggedStacking),
     "FittedStack": Stored(FittedStack),
     "FoldFits": Stored(FoldFits),
     "CrossFit": Stored(CrossFit),

@@ -78,7 +78,7 @@ def test_weights_are_not_replayed_on_other_rows_than_adaboost_got(wrap):
 
 
 def test_a_refusal_does_not_spell_out_a_long_learner():
-    model = fit(je.constant(), FRAME, Y).replace(learner=je.auto())
+    model = fit(je.constant(), FRAME, Y).replace(learner=je.stacking(je.auto().learners))
     with pytest.raises(TypeError, match=r"^staged_predict needs a boosted model.{,80}(\n|$)"):
         je.staged_predict(model, NEW)
     with pytest.raises(TypeError, match=r"^predict_quantiles needs a quantile_forest.{,80}(\n|$)"):

@@ -13,6 +13,7 @@ import optax
 import pandas as pd
 
 import jaxens as je
+from jaxens.learners.embedded_mlp import embedded_mlp
 from jaxens.storage.archive import FORMAT_VERSION
 from jaxens.transforms.softened import Softened
 from tests.helpers import KEY
@@ -158,6 +159,11 @@ KINDS = {
     "real_metrics": (measured_by("mae", "r2", "concordance"), REAL, None),
     "custom_metric": (
         je.boosting(STUMP, **SHORT, metric=je.metrics.custom(worst_error, higher_is_better=False)),
+        REAL,
+        None,
+    ),
+    "bagged_stack": (
+        je.auto().replace(learners=(embedded_mlp(hidden=(3, 2), weight_decay=0.1, n_epochs=9, batch_size=8),), folds=2),
         REAL,
         None,
     ),

@@ -16,6 +16,8 @@ from tests.storage.kinds import FRAME, SAVED
 
 # These stand in for another loss or learner while a fit runs.
 NEVER_STORED = {"RelativeRisk", "RelativeRelevance", "_QuadraticModel", "_UnknownDistribution", "_RefittingWithin"}
+# A fit records the stack that this chose.
+NEVER_STORED |= {"Auto"}
 
 
 def header_of(path):
