@@ -57,3 +57,12 @@ def test_no_float_is_added_by_scatter_on_a_gpu(n_segments):
 def test_row_blocks_cover_every_row_once():
     rows = jnp.arange(1001.0)
     np.testing.assert_array_equal(map_row_blocks(lambda block: 2 * block, rows, 2**30), 2 * rows)
+
+
+@pytest.mark.parametrize("shape", [(10, 8, 8000), (6, 3, 20000)])
+def test_a_weighted_mean_of_many_rows_is_right_with_constant_weights(shape):
+    """On a CPU, jaxlib 0.10.2 gets these shapes wrong if the product is in the sum's kernel."""
+    values = np.random.default_rng(0).random(shape, np.float32)
+    weights = np.arange(1, shape[0] + 1, dtype=np.float32)
+    mean = jax.jit(lambda values: sums.weighted_mean(values, jnp.asarray(weights)))(values)
+    np.testing.assert_allclose(mean, np.average(values, 0, weights), rtol=1e-5)

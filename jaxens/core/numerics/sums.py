@@ -14,12 +14,19 @@ _MASKED_BLOCK_VALUES = 2**28
 _MAX_MASKED_SEGMENTS = 1024
 
 
+def unfused(values: Array) -> Array:
+    """The same values and derivatives, but computed outside the kernel of any sum or maximum that follows.
+
+    On a CPU, jaxlib 0.10.2 gets some large shapes wrong if that kernel also broadcasts a factor or multiplies matrices.
+    It cannot hold a select. XLA would remove a barrier, or a select whose condition is a constant of the program.
+    """
+    return jnp.where(jnp.isnan(values), values + 1, values)
+
+
 def weighted(values: Array, weights: Array) -> Array:
     """Values times weights, and 0 for a row of weight 0 even if its value is NaN."""
     weights = per_row(weights, values)
-    products = jnp.where(weights > 0, values, 0) * weights
-    # This changes no value. It keeps the product out of a sum's kernel, where jaxlib 0.10.2 gets some shapes wrong.
-    return jnp.where(weights == 0, 0, products)
+    return unfused(jnp.where(weights > 0, values, 0) * weights)
 
 
 def total(values: Array) -> Array:
