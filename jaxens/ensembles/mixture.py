@@ -19,7 +19,7 @@ from jaxens.core.likelihood import as_likelihood
 from jaxens.core.loss import Loss, losses_of_predictions
 from jaxens.core.numerics.arrays import divide, matmul, take, true_positions
 from jaxens.core.numerics.scaling import Scaler
-from jaxens.core.numerics.sums import weighted_mean_or_zero
+from jaxens.core.numerics.sums import unfused, weighted_mean_or_zero
 from jaxens.core.programs import bounded_jit
 from jaxens.core.pytree import PyTree, Struct, static
 from jaxens.core.refitting import Refitting
@@ -257,7 +257,7 @@ def _soft_kmeans(key: Array, data: Data, n_clusters: int) -> list[Array]:
 
     def responsibilities_of(features: Array, centres: Array, inverse_temperature: float) -> Array:
         # Minus the squared distance, without the row's own squared norm, which the softmax ignores.
-        logits = 2 * matmul(centres, features.T) - jnp.sum(centres**2, axis=1, keepdims=True)
+        logits = 2 * unfused(matmul(centres, features.T)) - jnp.sum(centres**2, axis=1, keepdims=True)
         return jnp.maximum(jax.nn.softmax(inverse_temperature * logits, axis=0), _MIN_RESPONSIBILITY)
 
     def update_centres(_: Array, centres: Array) -> Array:

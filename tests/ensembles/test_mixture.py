@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 import jaxens as je
+from jaxens.ensembles.mixture import _soft_kmeans
 
 
 def two_regimes(n, seed):
@@ -34,3 +35,12 @@ def test_two_linear_classifiers_solve_xor():
     y = X[:, 0] * X[:, 1] > 0
     model = je.fit(jax.random.key(0), je.mixture_of_experts([je.linear()] * 2), X, y, loss=je.losses.logistic())
     assert np.mean(je.predict_labels(model, X) == y) > 0.9
+
+
+def test_the_initial_clusters_of_many_rows_are_right():
+    """On a CPU, jaxlib 0.10.2 would get the rows after the first 32,768 wrong."""
+    X = np.tile(np.random.default_rng(0).normal(size=(100, 3)).astype(np.float32), (340, 1))
+    data = je.Data(X, X[:, 0], np.ones(len(X), np.float32))
+    (responsibilities,) = jax.jit(_soft_kmeans, static_argnums=2)(jax.random.key(0), data, 3)
+    np.testing.assert_allclose(responsibilities, np.tile(responsibilities[:, :100], 340), atol=1e-5)
+    np.testing.assert_allclose(responsibilities.sum(0), 1, atol=1e-2)
