@@ -16,6 +16,7 @@ from jaxens.core.learner import Learner
 from jaxens.core.loss import ClassificationLoss, is_multilabel
 from jaxens.core.pytree import Spec, brief
 from jaxens.data.frames import is_frame
+from jaxens.data.label_names import label_names_of, select_labels
 from jaxens.data.labels import Classes
 from jaxens.data.rows import RawRows
 from jaxens.explain import gain_importance
@@ -204,7 +205,10 @@ class Classifier(ClassifierMixin, _Estimator):
         Returns:
             This estimator, fitted.
         """
+        label_names = label_names_of(y)
         X, y = self._validate_X(X, fitting=True), self._validate_labels(y)
+        if y.ndim == 2:
+            y_val = select_labels("y_val", y_val, label_names)
         validation = self._validation_rows(X_val, y_val, sample_weight_val, groups_val)
         # A class of weight 0 keeps its column, on which scikit-learn's meta-estimators rely.
         # The numbers of two labels' columns would look like two classes to its scorers.

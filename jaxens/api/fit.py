@@ -188,7 +188,7 @@ def _count_rows_with_weight(rows: Rows) -> int:
 
 
 def _set_up_warm_start(learner: Learner, loss: Any, raw: RawRows, init: Model) -> _Setup:
-    rows = read_warm_start_rows(init._schema.table, raw)
+    rows = read_warm_start_rows(init._schema.table, init._schema.with_labels_in_order(raw))
     loss = warm_start_loss(loss, init.loss, rows)
     learner_to_run, learner_to_keep = warm_start(learner, init.learner, init.params)
     valid = check_same_transforms(learner, init.learner)

@@ -245,7 +245,7 @@ def data_and_rows_for(
     """`data_for`, with the rows as they were given in place of their number."""
     schema = checked_model(model)._schema
     pad = may_pad and ignores_padding(model.loss) and not is_traced(model.params)
-    rows = read_rows(schema.table, RawRows(X, y, weights, offset, groups))
+    rows = read_rows(schema.table, schema.with_labels_in_order(RawRows(X, y, weights, offset, groups)))
     data, valid = assemble_data(schema, model.loss, rows, pad=pad)
     return data, valid, rows
 

@@ -69,7 +69,7 @@ def refit(
 
 def _refit(key: Array, model: Model, raw: RawRows) -> Model:
     schema, loss = model._schema, model.loss
-    rows = read_warm_start_rows(schema.table, raw)
+    rows = read_warm_start_rows(schema.table, schema.with_labels_in_order(raw))
     if schema.target_shift is not None and not any(layer._refit_keeps_scores for layer in layers(model.learner)):
         schema = schema.replace(target_shift=infer_target_shift(model.learner, loss, rows))
     data, data_valid = training_data(model.learner, schema, loss, rows, None, pad=_may_pad(key, model, rows))

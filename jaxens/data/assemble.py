@@ -76,7 +76,7 @@ def training_data(
     validation_valid: Validity = True
     if validation is not None:
         raw = _unpack_validation(validation, needs_offset=rows.raw.offset is not None)
-        validation_rows = read_rows(schema.table, raw, "validation ")
+        validation_rows = read_rows(schema.table, schema.with_labels_in_order(raw, "validation "), "validation ")
         validation_data, validation_valid = assemble_data(schema, loss, validation_rows, pad=pad)
         validation_valid &= check_metric_origins(learner, schema, loss, validation_rows)
     counts = None

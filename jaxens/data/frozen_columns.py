@@ -39,6 +39,9 @@ def check_frozen_schema(frozen: Schema, schema: Schema) -> None:
             f"a frozen model has the classes {listed(frozen.classes.labels)}, but this fit has "
             f"{listed(schema.classes.labels)}"
         )
+    labels, own_labels = frozen.label_names, schema.label_names
+    if labels and own_labels and comparable_name(labels) != comparable_name(own_labels):
+        raise ValueError(f"a frozen model has the labels {listed(labels)}, but this fit has {listed(own_labels)}")
     for position, label in enumerate(schema.table.labels[: len(frozen.table.levels)]):
         if not _has_same_codes(frozen.table, schema.table, position):
             raise ValueError(

@@ -10,11 +10,12 @@ from jaxens.core import checks
 from jaxens.core.checks import Validity
 from jaxens.core.kinds import Column
 from jaxens.core.learner import Learner, layers
-from jaxens.core.loss import ClassificationLoss, Loss
+from jaxens.core.loss import ClassificationLoss, Loss, is_multilabel
 from jaxens.core.pytree import PyTree, is_addressable, is_traced, structure_of
 from jaxens.data.conversion import stack_columns, with_stored_levels
 from jaxens.data.frames import count_frame_rows, has_named_columns, read_frame
 from jaxens.data.infer_table import table_of_array, table_of_frame
+from jaxens.data.label_names import label_names_of
 from jaxens.data.labels import find_classes
 from jaxens.data.literals import warn_if_unsavable
 from jaxens.data.rows import RawRows, Rows, frame_weights
@@ -74,13 +75,15 @@ def infer_schema(learner: Learner, loss: Any, table: Table, rows: Rows) -> tuple
     if isinstance(loss, ClassificationLoss):
         loss, classes = find_classes(loss, checks.known(rows.y), has_weight, on_host=isinstance(rows.y, np.ndarray))
         warn_if_unsavable("class labels", classes.labels)
+    label_names = label_names_of(rows.raw.y) if is_multilabel(loss) else None
+    warn_if_unsavable("column names of y", label_names or ())
 
     # Only host arrays are shifted: on a device, the digits are already lost.
     if isinstance(rows.X, np.ndarray):
         X_shift = feature_shift(rows.X, may_have_weight(has_weight), learner.capabilities.allows_shifts, table)
     else:
         X_shift = Shift.to(np.zeros(rows.X.shape[1:]))
-    return Schema(X_shift, infer_target_shift(learner, loss, rows), classes, table), loss
+    return Schema(X_shift, infer_target_shift(learner, loss, rows), classes, table, label_names=label_names), loss
 
 
 def infer_target_shift(learner: Learner, loss: Loss, rows: Rows) -> Shift | None:

@@ -6,7 +6,9 @@ import jax
 import numpy as np
 
 from jaxens.core.pytree import Struct, static
+from jaxens.data.label_names import select_labels
 from jaxens.data.labels import Classes
+from jaxens.data.rows import RawRows
 from jaxens.data.shift import Shift
 from jaxens.data.table import Table
 
@@ -29,6 +31,7 @@ class Schema(Struct):
             then, if there were any, of the validation rows'. An entry is None if those rows had only `target_shift`.
         feature_quantiles: For a model with trees or categories, `(quantiles, columns)` of the features, for `soften`
             and SHAP's default background. None if the model was imported, or saved without them.
+        label_names: With several labels a row, the names of the columns of `y`, if it was a data frame.
     """
 
     feature_shift: Shift
@@ -39,6 +42,7 @@ class Schema(Struct):
     exact_targets: Any = None
     held_out_origins: tuple[Any, ...] | None = None
     feature_quantiles: Any = None
+    label_names: tuple[Any, ...] | None = static(default=None)
 
     def __post_init__(self) -> None:
         if getattr(self.feature_shift.high, "dtype", None) == np.float64:
@@ -56,6 +60,10 @@ class Schema(Struct):
         if self.x64 or not is_x64_enabled():
             return features
         return features.astype(np.float32).astype(np.float64)
+
+    def with_labels_in_order(self, raw: RawRows, prefix: str = "") -> RawRows:
+        """The rows, with the columns of a data frame of several labels matched to the fit's by name."""
+        return raw._replace(y=select_labels(prefix + "y", raw.y, self.label_names))
 
     def _check_loaded(self) -> None:
         row_shape = np.shape(self.feature_shift.high)
