@@ -2,8 +2,9 @@
 
 import dataclasses
 import math
+from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import cycle, islice
+from itertools import cycle, islice, starmap
 from typing import Any, NamedTuple
 
 from jaxens.core import settings
@@ -17,15 +18,18 @@ from jaxens.ensembles.stacking.bagged import BaggedStacking
 from jaxens.ensembles.stacking.combiners import greedy
 from jaxens.learners.embedded_mlp import embedded_mlp
 from jaxens.learners.linear import linear
+from jaxens.learners.oblique import oblique_tree
 from jaxens.learners.oblivious import oblivious_tree
 from jaxens.learners.tree import tree
 from jaxens.metrics._metric import Metric
 from jaxens.transforms.target_encode import target_encode
 
 _MAX_EFFORT = 100
+_MANY_ROWS = 12_000
 _MANY_COLUMNS = 40
+_MANY_SCORES = 10
 # With more, one tree a round serves all the scores, which keeps the model small.
-_MANY_SCORES = 32
+_MAX_TREES_PER_ROUND = 32
 
 
 class _Plan(NamedTuple):
@@ -39,24 +43,26 @@ class _Plan(NamedTuple):
     max_features: float
     batch_size: int
     n_epochs: int
+    averaging_rate: float
 
 
 # fmt: off
 _PLANS = (
-    #     max_rows  folds  n_variants  learning_rate  n_rounds  max_features  batch_size  n_epochs
-    _Plan(1_500,    10,    2,          0.06,          1000,     0.4,          64,         90),
-    _Plan(5_000,    8,     2,          0.06,          800,      0.4,          128,        40),
-    _Plan(12_000,   8,     1,          0.07,          750,      0.6,          256,        36),
-    _Plan(100_000,  6,     1,          0.1,           600,      0.8,          256,        21),
-    _Plan(math.inf, 4,     1,          0.15,          600,      0.8,          512,        12),
+    #     max_rows  folds  n_variants  learning_rate  n_rounds  max_features  batch_size  n_epochs  averaging_rate
+    _Plan(1_500,    10,    2,          0.06,          1000,     0.4,          64,         90,       0.15),
+    _Plan(5_000,    8,     2,          0.06,          800,      0.4,          128,        40,       0.07),
+    _Plan(12_000,   8,     1,          0.07,          750,      0.6,          256,        36,       0.04),
+    _Plan(100_000,  6,     1,          0.1,           650,      0.8,          256,        21,       0.02),
+    _Plan(math.inf, 4,     1,          0.15,          600,      0.8,          512,        12,       0.02),
 )
 # fmt: on
 
 # The variants of each kind of member, most useful first. They differ only in numbers, so each kind compiles once.
+_LEAF_WISE = [(12, 5, 10, 0.6), (3, 3, 3, 1.2), (12, 40, 2, 0.6), (2, 5, 8, 1.5)]  # depth, l2, leaf weight, rate factor
 _OBLIVIOUS = [(6, 3), (4, 2), (6, 30), (5, 10)]  # depth, l2
-_LEAF_WISE = [(12, 5, 10), (3, 3, 3), (12, 40, 2), (2, 5, 8)]  # depth, l2, least weight in a leaf
+_OBLIQUE = [(4, 5), (2, 5), (4, 30), (3, 5)]  # depth, l2
 _RANDOMIZED = [(6, 5), (3, 5), (6, 30), (4, 1)]  # depth, l2
-_WEIGHT_DECAYS = [0.2, 0.03, 1.0, 0.1]
+_NETWORKS = [(0.02, 0.2), (0.006, 0.3), (0.02, 0.03), (0.02, 1.0)]  # learning rate, weight decay
 
 
 def _members(plan: _Plan, n_columns: int, n_scores: int, effort: float) -> tuple[Learner, ...]:
@@ -66,47 +72,67 @@ def _members(plan: _Plan, n_columns: int, n_scores: int, effort: float) -> tuple
     n_variants = plan.n_variants * breadth
 
     # A round's cost grows with the scores and the columns, so there are then fewer rounds, at a higher rate.
-    is_wide, is_joint = n_columns > _MANY_COLUMNS, n_scores > _MANY_SCORES
-    pace = min(max(math.sqrt(n_scores), n_scores / 4) * (1.4 if is_wide else 1), 8) / length
-    rate = min(plan.learning_rate * pace, 0.25)
-    boost = partial(boosting, n_rounds=math.ceil(plan.n_rounds / pace), patience=math.ceil(3 / rate), joint=is_joint)
-    search: dict[str, Any] = {"sketch_size": 3} if is_joint else {}
+    is_wide = n_columns > _MANY_COLUMNS
+    cost = min(max(math.sqrt(n_scores), n_scores / 3) * (1.4 if is_wide else 1), 10)
+    n_rounds, rate = plan.n_rounds * length / cost, min(plan.learning_rate * math.sqrt(cost) / length, 0.25)
+    is_joint = n_scores > _MAX_TREES_PER_ROUND
+    boost = partial(boosting, n_rounds=math.ceil(n_rounds), patience=math.ceil(3 / rate), joint=is_joint)
+    sketch: dict[str, Any] = {"sketch_size": 3} if is_joint else {}
 
-    leaf_wise = partial(tree, max_leaves=31, max_features=0.3 if is_wide else plan.max_features, **search)
-    oblivious = partial(oblivious_tree, max_features=0.3 if is_wide else "half", **search)
-    randomized = partial(tree, max_depth=6, max_features=0.6, random_thresholds=True, **search)
-    network = partial(embedded_mlp, n_epochs=math.ceil(plan.n_epochs * length), batch_size=plan.batch_size)
-
-    # With one score, rounds are cheap enough for both deep and shallow trees.
-    n_leaf_wise = max(n_variants, 2 if n_scores == 1 else 1)
-    on_levels = [
-        boost(
-            leaf_wise(depth_limit=depth, l2=l2, min_leaf_weight=least), learning_rate=rate * (0.6 if depth > 6 else 1.2)
+    def leaf_wise(depth: int, l2: float, leaf_weight: float, rate_factor: float) -> Learner:
+        columns = 0.3 if is_wide else plan.max_features
+        member = tree(
+            max_leaves=31, depth_limit=depth, l2=l2, min_leaf_weight=leaf_weight, max_features=columns, **sketch
         )
-        for depth, l2, least in _first(n_leaf_wise, _LEAF_WISE)
-    ]
-    on_encodings = [
-        *(
-            boost(oblivious(depth_limit=depth, l2=l2), learning_rate=rate)
-            for depth, l2 in _first(n_variants, _OBLIVIOUS)
-        ),
-        *(
-            boost(randomized(depth_limit=depth, l2=l2), learning_rate=rate)
-            for depth, l2 in _first(n_variants - 1, _RANDOMIZED)
-        ),
-        *(network(weight_decay=decay) for decay in _first(n_variants, _WEIGHT_DECAYS)),
-        *([linear()] if n_variants > 1 else []),
-    ]
-    # An encoding hides how levels interact with other columns, so one kind keeps all the levels that trees can split.
+        # An encoding hides how levels interact with other columns, so this kind keeps all that a tree can split.
+        return target_encode(boost(member, learning_rate=rate * rate_factor), min_levels=MAX_LEVELS + 1)
+
+    def oblivious(depth: int, l2: float) -> Learner:
+        member = oblivious_tree(depth_limit=depth, l2=l2, max_features=0.3 if is_wide else "half", **sketch)
+        return _encoded(boost(member, learning_rate=rate))
+
+    def randomized(depth: int, l2: float) -> Learner:
+        member = tree(max_depth=6, depth_limit=depth, l2=l2, max_features=0.6, random_thresholds=True, **sketch)
+        return _encoded(boost(member, learning_rate=rate))
+
+    def oblique(depth: int, l2: float) -> Learner:
+        search: dict[str, Any] = {
+            "max_features": 20 / n_columns if is_wide else "half",
+            "n_bins": 31,
+            "n_projections": 2,
+        }
+        member = oblique_tree(max_depth=4, depth_limit=depth, l2=l2, min_leaf_weight=10, **search)
+        # Its rounds are dear, so it takes few and long steps.
+        pace = math.sqrt(cost) / length
+        steps: dict[str, Any] = {"n_rounds": math.ceil(150 / pace), "patience": math.ceil(20 / pace)}
+        return _encoded(boosting(member, learning_rate=min(0.15 * pace, 0.4), joint=True, **steps))
+
+    def network(learning_rate: float, weight_decay: float) -> Learner:
+        training: dict[str, Any] = {"batch_size": plan.batch_size, "averaging_rate": plan.averaging_rate}
+        n_epochs = math.ceil(plan.n_epochs * length)
+        return _encoded(
+            embedded_mlp(learning_rate=learning_rate, weight_decay=weight_decay, n_epochs=n_epochs, **training)
+        )
+
+    is_oblique_cheap = plan.max_rows <= _MANY_ROWS and n_scores <= _MANY_SCORES
     return (
-        *(target_encode(each, min_levels=MAX_LEVELS + 1) for each in on_levels),
-        *(target_encode(each, min_levels=64) for each in on_encodings),
+        # With one score, rounds are cheap enough for both deep and shallow trees.
+        *_variants(leaf_wise, _LEAF_WISE, max(n_variants, 2 if n_scores == 1 else 1)),
+        *_variants(oblivious, _OBLIVIOUS, n_variants),
+        *_variants(oblique, _OBLIQUE, breadth if is_oblique_cheap else breadth - 1),
+        *_variants(randomized, _RANDOMIZED, breadth - 1),
+        *_variants(network, _NETWORKS, n_variants),
+        *([_encoded(linear())] if n_variants > 1 else []),
     )
 
 
-def _first(count: int, variants: list[Any]) -> list[Any]:
+def _variants(make: Callable[..., Learner], arguments: list[Any], count: int) -> Iterator[Learner]:
     """A variant that comes round again still differs by its key."""
-    return list(islice(cycle(variants), count))
+    return starmap(make, islice(cycle(arguments), count))
+
+
+def _encoded(learner: Learner) -> Learner:
+    return target_encode(learner, min_levels=64)
 
 
 class Auto(BaggedStacking):

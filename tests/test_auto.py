@@ -33,7 +33,7 @@ def test_the_work_follows_effort(n_rows):
 
 
 def test_each_kind_of_member_compiles_once():
-    assert len(recipe(je.auto(effort=9), 500).batches) == 5
+    assert len(recipe(je.auto(effort=9), 500).batches) == 6
     assert len(recipe(je.auto(), 20_000).batches) == 3
 
 

@@ -20,6 +20,7 @@ from jaxens.core.loss import Loss
 from jaxens.core.numerics.arrays import divide, matmul
 from jaxens.core.numerics.scaling import Missingness, Scaler
 from jaxens.core.pytree import PyTree, Struct, format_call, static
+from jaxens.core.settings import Number
 from jaxens.learners.mlp import Layers, Scaling, initial_layers
 from jaxens.learners.network import BaseNetwork, FittedNetwork, checked_training_settings
 from jaxens.learners.optimizer import Optimizer
@@ -28,7 +29,7 @@ from jaxens.trees.spreads import column_quantiles
 _MAX_RAMPS_PER_COLUMN = 16
 _MIN_RAMPS_PER_COLUMN = 2
 # A wide table gets fewer ramps a column, since the first layer sets the cost.
-_RAMP_BUDGET = 256
+_RAMP_BUDGET = 384
 _RAMP_HEIGHT = 0.5
 _CLIP = 3
 # With the ramps, the first layer's inputs have more variance than its initialisation assumes.
@@ -36,7 +37,6 @@ _FIRST_KERNEL_SCALE = 0.75
 # The gains learn this many times faster than the kernels.
 _GAIN_SPEED = 3
 _WARMUP_FRACTION = 0.05
-_AVERAGING_RATE = 0.02
 
 
 class Ramps(Struct):
@@ -100,9 +100,10 @@ class Trajectory(NamedTuple):
 
 
 class AveragedAdamw(Optimizer):
-    """AdamW on a `Trajectory`, with a warm-up before the cosine decay."""
+    """AdamW with a warm-up before the cosine decay. Each step moves the average `averaging_rate` of the way."""
 
     weight_decay: Array | float = 0.0
+    averaging_rate: Array | float = 0.02
 
     def init(self, parameters: Trajectory) -> PyTree:
         return super().init(parameters.latest)
@@ -114,9 +115,11 @@ class AveragedAdamw(Optimizer):
             return objective(parameters._replace(latest=latest))
 
         latest, state, value = super().step(of_latest, parameters.latest, state, progress)
-        return Trajectory(latest, optax.incremental_update(latest, parameters.average, _AVERAGING_RATE)), state, value
+        average: Any = optax.incremental_update(latest, parameters.average, self.averaging_rate)
+        return Trajectory(latest, average), state, value
 
     def _transformation_at(self, progress: Array | float) -> Any:
+        assert self.learning_rate is not None
         warmup = jnp.minimum(1, 0.1 + progress / _WARMUP_FRACTION)
         rate = self.learning_rate * warmup * (1 + jnp.cos(jnp.pi * progress)) / 2
         return self.source(rate, b2=0.95, eps_root=1e-16, weight_decay=self.weight_decay, mask=_are_kernels)
@@ -167,7 +170,7 @@ class EmbeddedMlp(BaseNetwork, KeepsScaling):
 
     def __repr__(self) -> str:
         shown = {"hidden": self.hidden, "n_epochs": self.n_epochs, "batch_size": self.batch_size}
-        shown |= {name: getattr(self.optimizer, name) for name in ("learning_rate", "weight_decay")}
+        shown |= {name: getattr(self.optimizer, name) for name in ("learning_rate", "weight_decay", "averaging_rate")}
         return format_call(embedded_mlp, **shown)
 
 
@@ -179,17 +182,19 @@ def _softly_clipped(values: Array) -> Array:
 
 def embedded_mlp(
     *,
-    weight_decay: float,
+    weight_decay: Number,
     n_epochs: int,
     batch_size: int,
     hidden: tuple[int, ...] = (96, 96),
-    learning_rate: float = 0.02,
+    learning_rate: Number = 0.02,
+    averaging_rate: Number = 0.02,
 ) -> EmbeddedMlp:
     """It stops once a third of `n_epochs` have passed without a lower validation loss."""
     optimizer = AveragedAdamw(
         optax.adamw,
         settings.positive("learning_rate", learning_rate),
         settings.non_negative("weight_decay", weight_decay),
+        settings.fraction("averaging_rate", averaging_rate),
     )
     training = checked_training_settings(n_epochs, batch_size, "uniform", -(-n_epochs // 3), validation_fraction=0.1)
     return EmbeddedMlp(optimizer=optimizer, hidden=hidden, **training)
