@@ -7,7 +7,7 @@ import jaxens as je
 from tests.helpers import fit, regression
 
 BOOSTER = je.boosting(je.stump(), n_rounds=60, learning_rate=0.9, patience=5)
-X, Y = regression(91)
+X, Y = regression(181)
 # With few values, each fold has the bins of all the rows.
 X = X.round().clip(-1, 1)
 
@@ -16,9 +16,9 @@ def stack_of(*learners, folds=3):
     return je.auto().replace(learners=learners, folds=folds)
 
 
-@pytest.mark.parametrize("groups", [None, np.arange(91) // 10])
+@pytest.mark.parametrize("groups", [None, np.arange(181) // 20])
 def test_each_fold_model_is_the_fit_that_validates_on_its_test_fold(groups):
-    weights = np.random.default_rng(0).integers(1, 4, 91).astype(np.float32)
+    weights = np.random.default_rng(0).integers(1, 4, 181).astype(np.float32)
     model = fit(stack_of(BOOSTER, je.constant()), X, Y, weights=weights, groups=groups)
     held_out = np.asarray(je.out_of_fold(model))
     # The constant's prediction tells the folds apart.
@@ -42,7 +42,25 @@ def test_each_fold_has_its_own_randomness():
 
 
 def test_a_fold_with_nothing_to_stop_on_repeats_another():
-    model = fit(stack_of(BOOSTER, folds=5), X, Y, groups=np.arange(91) % 2)
+    model = fit(stack_of(BOOSTER, folds=5), X, Y, groups=np.arange(181) % 2)
     first, second, *others = model.params.fits.members[0].start.ravel().tolist()
     assert others == [first, second, first]
     assert je.evaluate(model, X, Y) < Y.var() / 2
+
+
+@pytest.mark.parametrize(("n_rows", "n_positive"), [(120, 60), (181, 12)])
+def test_a_small_fold_has_no_say_in_the_model_that_it_tests(n_rows, n_positive):
+    """Its weights can reach that model only through early stopping."""
+    y, stack = np.arange(n_rows) < n_positive, stack_of(BOOSTER, je.linear())
+
+    def fitted(weights):
+        return fit(stack, X[:n_rows], y, weights=weights, loss=je.losses.logistic()).params.fits
+
+    plain = fitted(np.ones(n_rows))
+    of_first_fold = stack.predict_folds(plain, X[:n_rows])[0, 1]
+    is_tested = np.isclose(plain.held_out[:, 1], of_first_fold, rtol=1e-5)
+    assert is_tested.sum() == -(-n_rows // 3)
+    reweighted = fitted(np.where(is_tested & y, 50.0, 1.0))
+    histories = [fits.members[0].validation_loss[:, 0] for fits in (plain, reweighted)]
+    np.testing.assert_allclose(histories[0][0], histories[1][0], rtol=1e-5)
+    assert not np.allclose(histories[0][-1], histories[1][-1], equal_nan=True)
