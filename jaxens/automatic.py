@@ -15,7 +15,7 @@ from jaxens.core.loss import Loss
 from jaxens.core.pytree import format_call, is_traced, static
 from jaxens.ensembles.boosting.booster import boosting
 from jaxens.ensembles.stacking.bagged import BaggedStacking
-from jaxens.ensembles.stacking.combiners import greedy
+from jaxens.ensembles.stacking.combiners import Greedy, greedy
 from jaxens.learners.embedded_mlp import embedded_mlp
 from jaxens.learners.linear import linear
 from jaxens.learners.oblique import oblique_tree
@@ -142,6 +142,8 @@ class Auto(BaggedStacking):
 
     def replace(self, **changes: Any) -> Any:
         """With other members or folds it is a plain stack, which `fit` leaves as it is."""
+        if "effort" in changes:
+            changes["effort"] = _checked_effort(changes["effort"])
         if changes.keys().isdisjoint({"learners", "folds"}):
             return super().replace(**changes)
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(BaggedStacking)}
@@ -154,7 +156,17 @@ class Auto(BaggedStacking):
         return stack
 
     def __repr__(self) -> str:
-        return format_call(auto, effort=self.effort, metric=getattr(self.meta, "metric", None))
+        if not self._is_bagged or not isinstance(self.meta, Greedy):
+            return super().__repr__()
+        return format_call(auto, effort=self.effort, metric=self.meta.metric)
+
+
+def _checked_effort(effort: float) -> float:
+    if is_traced(effort):
+        raise TypeError("effort fixes the number of members, so it cannot be traced")
+    rule = f"above 0 and at most {_MAX_EFFORT}"
+    settings.number("effort", effort, rule, lambda value: (value > 0) & (value <= _MAX_EFFORT))
+    return float(effort)
 
 
 @factory
@@ -164,6 +176,7 @@ def auto(*, effort: float = 1, metric: Metric | str | None = None) -> Learner:
     Each member is fitted to every fold, and stops early on the rows that the fold holds out. The fold models are kept
     and averaged, and `greedy` weighs the members. Their settings follow the number of rows and the loss, and may change
     between releases. `explain.members` is the leaderboard, and `fit(..., progress=True)` shows a progress bar.
+    Since members stop on their held-out rows, the leaderboard and `out_of_fold` are somewhat optimistic.
 
     Args:
         effort: A number above 0 and at most 100, which cannot be traced. Apart from compilation, the time grows about
@@ -174,10 +187,7 @@ def auto(*, effort: float = 1, metric: Metric | str | None = None) -> Learner:
     Returns:
         A learner whose parameters are those of `stacking`. `print(model.learner)` shows the members that a fit got.
     """
-    if is_traced(effort):
-        raise TypeError("effort fixes the number of members, so it cannot be traced")
-    rule = f"above 0 and at most {_MAX_EFFORT}"
-    settings.number("effort", effort, rule, lambda value: (value > 0) & (value <= _MAX_EFFORT))
+    effort = _checked_effort(effort)
     plan = _PLANS[len(_PLANS) // 2]
-    members = _members(plan, n_columns=1, n_scores=1, effort=float(effort))
-    return Auto(members, folds=plan.folds, refit=False, meta=greedy(metric=metric), effort=float(effort))
+    members = _members(plan, n_columns=1, n_scores=1, effort=effort)
+    return Auto(members, folds=plan.folds, refit=False, meta=greedy(metric=metric), effort=effort)

@@ -54,12 +54,15 @@ def test_members_or_folds_that_a_user_replaced_are_kept():
 def test_it_prints_as_its_call():
     assert repr(je.auto()) == "auto()"
     assert repr(je.auto(effort=2, metric="auc")) == "auto(effort=2, metric=auc)"
+    assert "meta=linear()" in repr(je.auto().replace(meta=je.linear()))
 
 
 @pytest.mark.parametrize("effort", [0, -1, 101, np.nan, np.inf, "high", None, [1, 2]])
 def test_a_bad_effort_is_refused(effort):
     with pytest.raises((TypeError, ValueError), match="effort"):
         je.auto(effort=effort)
+    with pytest.raises((TypeError, ValueError), match="effort"):
+        je.auto().replace(effort=effort)
 
 
 def test_a_traced_effort_is_refused():
