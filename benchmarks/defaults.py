@@ -69,8 +69,8 @@ def peers():
 def compare(folder, names):
     """Test log loss or RMSE, with the seconds to fit and predict. Ours include compilation."""
     print_setup("lightgbm", "xgboost", "catboost", "sklearn")
-    contenders = {"gradient_boosting()": ours(je.gradient_boosting()), "auto()": ours(je.auto())} | peers()
-    print_header("data", "training rows", *contenders, "auto() over best peer")
+    contenders = {"gradient_boosting()": ours(je.gradient_boosting())} | peers()
+    print_header("data", "training rows", *contenders)
     table = []
     for name in names:
         task = Task(folder, name)
@@ -78,6 +78,6 @@ def compare(folder, names):
         runs = [timed(lambda: predict(task)) for predict in contenders.values()]  # noqa: B023
         table.append(losses := [task.test_loss(np.asarray(predictions)) for predictions, _ in runs])
         cells = (f"{loss:.5g} ({seconds:.1f} s)" for loss, (_, seconds) in zip(losses, runs, strict=True))
-        print_row(name, f"{len(task.train[1]):,}", *cells, f"{losses[1] / min(losses[2:]):.3f}")
-    ratios = np.exp(np.log(table / np.array(table)[:, 2:].min(1, keepdims=True)).mean(0))
-    print_row("geometric mean over best peer", "", *(f"{ratio:.3f}" for ratio in ratios), f"{ratios[1]:.3f}")
+        print_row(name, f"{len(task.train[1]):,}", *cells)
+    ratios = np.exp(np.log(table / np.array(table)[:, 1:].min(1, keepdims=True)).mean(0))
+    print_row("geometric mean over best peer", "", *(f"{ratio:.3f}" for ratio in ratios))

@@ -73,6 +73,20 @@ class Task:
         return self.error((classifier if self.classifies else regressor)(**settings).fit(*self.train).predict)
 
 
+class FrameTask(Task):
+    """Any file, as frames alone. A text target is a class, and a random quarter of the rows is held out."""
+
+    def __init__(self, path):
+        frame = pd.read_csv(path)
+        target = frame.pop("target")
+        self.classifies = not pd.api.types.is_numeric_dtype(target)
+        y = self.y = np.unique(target, return_inverse=True)[1] if self.classifies else target.to_numpy(float)
+        self.loss = loss_for_classes(y) if self.classifies else je.losses.squared_error()
+        is_test = np.random.default_rng(0).permutation(len(y)) < len(y) // 4
+        self.frames = frame[~is_test], frame[is_test]
+        self.train, self.test = (self.frames[0], y[~is_test]), (self.frames[1], y[is_test])
+
+
 class SyntheticTask(Task):
     def __init__(self, n_rows):
         self.classifies, self.loss = True, je.losses.logistic()
