@@ -50,6 +50,7 @@ nav:
       - installing.md
       - tutorial.md
       - choosing.md
+      - auto.md
       - migrating.md
   - User guide:
       - guide.md
