@@ -10,9 +10,9 @@ from tests.storage.kinds import FRAME, KINDS, NEEDED, SAVED, cauchy, fit_line, i
 from tests.test_conformance import CASES, assert_close, data_for, every_case, with_codes
 
 # These go on from where they were. The others have nothing more to learn from the same rows.
-TRAIN_ON = {"mlp", "network", "neighbors", "mixture", "soft-trees"}
-# Its refit also uses the rows that early stopping held out.
-CHANGED = TRAIN_ON | {"boosting"}
+TRAIN_ON = {"mlp", "embedded-mlp", "network", "neighbors", "mixture", "soft-trees"}
+# Their refits also use the rows that early stopping held out, as a bagged stack does on folds this small.
+CHANGED = TRAIN_ON | {"boosting", "bagged-stack"}
 
 
 @every_case

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxens as je
-from tests.helpers import fit, regression
+from tests.helpers import KEY, fit, regression
 
 BOOSTER = je.boosting(je.stump(), n_rounds=60, learning_rate=0.9, patience=5)
 X, Y = regression(181)
@@ -64,3 +64,8 @@ def test_a_small_fold_has_no_say_in_the_model_that_it_tests(n_rows, n_positive):
     histories = [fits.members[0].validation_loss[:, 0] for fits in (plain, reweighted)]
     np.testing.assert_allclose(histories[0][0], histories[1][0], rtol=1e-5)
     assert not np.allclose(histories[0][-1], histories[1][-1], equal_nan=True)
+
+
+def test_a_refit_to_the_same_rows_changes_nothing_if_the_members_stopped_on_their_test_folds():
+    model = je.fit(KEY, stack_of(BOOSTER, je.constant()), X, Y)
+    np.testing.assert_allclose(je.refit(KEY, model, X, Y)(X), model(X), atol=1e-5)
