@@ -73,18 +73,21 @@ def summarize(errors, title, baseline):
 def plot(ratios, seconds, path):
     from matplotlib.figure import Figure
 
-    ratios, seconds = ratios.median(), seconds.median()
-    figure = Figure(figsize=(6, 3.8), layout="constrained")
-    axes = figure.subplots()
-    efforts = ratios.index.intersection(EFFORTS, sort=False)
-    others = ratios.index.intersection(["AutoGluon", "CatBoost"])
-    axes.axhline(1, color="0.8", linewidth=1)
-    axes.plot(seconds[efforts], ratios[efforts], "o-")
-    axes.plot(seconds[others], ratios[others], "s", color="0.4")
-    for name in (*efforts, *others):
-        axes.annotate(name, (seconds[name], ratios[name]), xytext=(0, 7), textcoords="offset points", ha="center")
-    axes.margins(0.15)
-    axes.set(xlim=0, xlabel="median seconds to fit and predict", ylabel="median error over the best booster's")
+    averages, seconds = {"median": ratios.median(), "geometric mean": np.exp(np.log(ratios).mean())}, seconds.median()
+    efforts = ratios.columns.intersection(EFFORTS, sort=False)
+    others = ratios.columns.intersection(["AutoGluon", "CatBoost"])
+    figure = Figure(figsize=(9, 3.8), layout="constrained")
+    for axes, (title, errors) in zip(figure.subplots(1, 2, sharey=True), averages.items(), strict=True):
+        axes.axhline(1, color="0.8", linewidth=1)
+        axes.plot(seconds[efforts], errors[efforts], "o-")
+        axes.plot(seconds[others], errors[others], "s", color="0.4")
+        for name in (*efforts, *others):
+            # Compilation puts the two lowest efforts close together.
+            offset = 0, -14 if name == "effort=1" else 7
+            axes.annotate(name, (seconds[name], errors[name]), offset, textcoords="offset points", ha="center")
+        axes.margins(0.15)
+        axes.set(title=title, xlabel="median seconds to fit and predict")
+    figure.supylabel("error over the best booster's", fontsize="medium")
     figure.savefig(path, dpi=130)
 
 
