@@ -15,6 +15,7 @@ TRAIN_ON = {"mlp", "embedded-mlp", "network", "neighbors", "mixture", "soft-tree
 CHANGED = TRAIN_ON | {"boosting", "bagged-stack"}
 
 
+@pytest.mark.slow
 @every_case
 def test_an_eager_model_is_a_scans_carry_and_the_same_rows_change_nothing(name):
     make, loss = CASES[name]

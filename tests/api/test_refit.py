@@ -151,6 +151,7 @@ def test_learners_with_no_splits_are_fitted_again(learner):
     np.testing.assert_allclose(refitted(X), fit(learner, NEW_X[:100], NEW_Y[:100] + 3)(X), atol=2e-3)
 
 
+@pytest.mark.slow
 def test_a_stack_does_not_trust_splits_that_saw_the_rows():
     noise = np.random.default_rng(0).normal(size=300).astype(np.float32)
     model = fit(je.stacking([je.tree(), je.constant()], folds=3), X, noise)
@@ -227,6 +228,7 @@ def test_sharded_rows_give_the_same_model():
     np.testing.assert_array_equal(je.leaf_indices(model, sharded_X), je.leaf_indices(model, NEW_X[:248]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "learner", [je.boosting(je.oblique_stump(), n_rounds=3), je.quantile_forest(n_members=2, max_depth=2)], ids=str
 )

@@ -48,6 +48,7 @@ def test_a_fold_with_nothing_to_stop_on_repeats_another():
     assert je.evaluate(model, X, Y) < Y.var() / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("n_rows", "n_positive"), [(120, 60), (181, 12)])
 def test_a_small_fold_has_no_say_in_the_model_that_it_tests(n_rows, n_positive):
     """Its weights can reach that model only through early stopping."""

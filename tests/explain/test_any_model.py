@@ -77,6 +77,7 @@ def test_one_row_is_compared_with_the_training_rows():
     np.testing.assert_allclose(explain.shap_values(model, skewed[:8]).values[0], expected, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("learner", [je.linear(), je.target_encode(je.linear(), min_levels=2)])
 def test_the_default_background_has_each_level_as_often_as_the_training_rows(learner):
     kind = np.where(np.arange(120) < 4, "rare", "usual")
@@ -130,6 +131,7 @@ def test_members_that_share_the_draws_still_answer_for_the_whole_background():
     np.testing.assert_allclose(shap.values, interventional(model, WIDE[:4], WIDE[50:62]), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_an_average_has_the_average_of_its_members_values_and_gains():
     members = [BOOSTER, je.linear(), je.frozen(lambda X: jnp.nan * X[:, 0])]
     model = fit(je.averaging(members, weights=[3, 1, 0]), X, Y)

@@ -40,6 +40,7 @@ def lightgbm_loss(X, y):
     return np.mean((model.predict(X[N_TRAIN:]) - y[N_TRAIN:]) ** 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "learner",
     [

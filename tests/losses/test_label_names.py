@@ -22,6 +22,7 @@ def booster():
     return je.boosting(je.linear(), n_rounds=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "use",
     [
