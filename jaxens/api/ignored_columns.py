@@ -8,14 +8,14 @@ import numpy as np
 from jaxens.api.model import Model, part_of, placeholder_row
 from jaxens.core.data import Data
 from jaxens.core.interfaces import KeepsScaling
-from jaxens.core.learner import layers
+from jaxens.core.learner import has_layer
 from jaxens.core.messages import listed, warn
 from jaxens.core.pytree import is_addressable, is_staged
 
 
 def warn_if_columns_stay_ignored(init: Model, data: Data) -> None:
     """A column with no spread in the first fit is scaled to 0, and one with no NaN got no indicator of it."""
-    if not any(isinstance(layer, KeepsScaling) for layer in layers(init.learner)):
+    if not has_layer(init.learner, KeepsScaling):
         return
     if data.X.ndim != 2 or not is_addressable((init, data.X)) or is_staged():
         return

@@ -16,7 +16,7 @@ from jaxens.core import settings
 from jaxens.core.checks import ArrayLike, Validity
 from jaxens.core.data import Data
 from jaxens.core.interfaces import Bagged, Ensemble, Staged
-from jaxens.core.learner import Learner, layers, predict_by_row, scores_by_row
+from jaxens.core.learner import Learner, has_layer, predict_by_row, scores_by_row
 from jaxens.core.loss import Loss
 from jaxens.core.messages import warn
 from jaxens.core.programs import bounded_jit
@@ -284,7 +284,7 @@ def require_part(model: Model, X: Array, interface: type, message: str) -> Part:
         return part
     last = part_of(model, X).innermost().learner
     hint = ""
-    if not is_built_in(type(last)) and any(isinstance(layer, interface) for layer in layers(last)):
+    if not is_built_in(type(last)) and has_layer(last, interface):
         hint = f". The learner inside {snake_case_name(last)} cannot answer for it, since it has its own predict."
     raise TypeError(f"{message}, but the model is of {brief(model.learner)}{hint}")
 

@@ -15,7 +15,7 @@ from jaxens.api.seen_rows import check_frozen_members, with_refit_rows
 from jaxens.core.checks import ArrayLike
 from jaxens.core.interfaces import LeafQuantiles
 from jaxens.core.keys import checked_key
-from jaxens.core.learner import check_honours_offset, layers
+from jaxens.core.learner import check_honours_offset, has_layer, layers
 from jaxens.core.pytree import PyTree, is_staged, is_traced
 from jaxens.data.assemble import training_data
 from jaxens.data.infer import infer_target_shift, warn_if_schema_merges
@@ -94,7 +94,7 @@ def _may_pad(key: Array, model: Model, rows: Rows) -> bool:
     if len(rows.raw.X.shape) != 2 or is_traced((key, model, rows.raw.groups)) or is_staged():
         return False
     # A quantile forest may have no room for the padding.
-    if any(isinstance(layer, LeafQuantiles) for layer in layers(model.learner)):
+    if has_layer(model.learner, LeafQuantiles):
         return False
     return may_pad(model.learner, model.loss, rows.n_rows, has_validation=False, earlier_params=None)
 

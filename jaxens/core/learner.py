@@ -231,6 +231,10 @@ def layers(learner: Learner) -> Iterator[Learner]:
                 yield from layers(inner)
 
 
+def has_layer(learner: Learner, kind: type) -> bool:
+    return any(isinstance(layer, kind) for layer in layers(learner))
+
+
 def for_table(learner: Learner, n_rows: int, n_columns: int, loss: Loss) -> Learner:
     """The learner after `_for_table` of each of its `layers`. If none changes, it is the same object."""
 

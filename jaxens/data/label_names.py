@@ -29,7 +29,7 @@ def select_labels(name: str, y: PyTree, wanted: tuple[Any, ...] | None) -> PyTre
 
 
 def _names(frame: Any) -> tuple[Any, ...]:
-    # The `columns` of a pyarrow table are its arrays.
+    # `frames.column_names` refuses repeated names. The `columns` of a pyarrow table are its arrays.
     return tuple(frame.column_names if hasattr(type(frame), "column_names") else frame.columns)
 
 

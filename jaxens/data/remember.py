@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxens.core.data import Data
 from jaxens.core.interfaces import CrossValidated, LeafQuantiles
-from jaxens.core.learner import Learner, layers
+from jaxens.core.learner import Learner, has_layer
 from jaxens.core.loss import Loss
 from jaxens.data.exact_targets import table_of_all, table_of_ties
 from jaxens.data.rows import RawRows, Rows, read_rows
@@ -23,13 +23,13 @@ def remember_digits(
     """The schema after a fit to these rows, which have passed their checks."""
     has_weight, shift = rows.weights.is_positive, schema.target_shift
     has_one_target = schema.classes is None and getattr(rows.y, "ndim", None) == 1
-    if has_one_target and _has_layer(learner, LeafQuantiles):
+    if has_one_target and has_layer(learner, LeafQuantiles):
         return schema.replace(exact_targets=table_of_all(rows.numeric_y, has_weight, shift, schema.exact_targets))
     if has_one_target and predicts_order_statistics(loss) and not is_warm_start:
         # With an offset the table is blank, so that the model has the same structure.
         may_tie = has_weight if rows.raw.offset is None else np.zeros(rows.n_rows, bool)
         schema = schema.replace(exact_targets=table_of_ties(rows.numeric_y, may_tie, shift))
-    if rows.raw.offset is not None and shift is not None and _has_layer(learner, CrossValidated):
+    if rows.raw.offset is not None and shift is not None and has_layer(learner, CrossValidated):
         row_sets = [rows]
         if validation is not None:
             row_sets.append(read_rows(schema.table, RawRows(*validation), "validation "))
@@ -39,13 +39,9 @@ def remember_digits(
 
 def remember_quantiles(schema: Schema, learner: Learner, data: Data) -> Schema:
     """The schema with the quantiles of the features, if the learner has trees or a column has categories."""
-    if data.X.ndim != 2 or not (schema.table.categorical or _has_layer(learner, BaseTree)):
+    if data.X.ndim != 2 or not (schema.table.categorical or has_layer(learner, BaseTree)):
         return schema
     return schema.replace(feature_quantiles=column_quantiles(data.X, data.weights))
-
-
-def _has_layer(learner: Learner, interface: type) -> bool:
-    return any(isinstance(layer, interface) for layer in layers(learner))
 
 
 def _held_out_origins(schema: Schema, loss: Loss, row_sets: list[Rows]) -> tuple[np.ndarray | None, ...] | None:

@@ -12,7 +12,7 @@ from jaxens.api.model import Model, query_for
 from jaxens.core.checks import ArrayLike
 from jaxens.core.interfaces import KeepsScaling
 from jaxens.core.kinds import MAX_LEVELS
-from jaxens.core.learner import layers
+from jaxens.core.learner import has_layer
 from jaxens.core.messages import warn
 from jaxens.core.numerics.arrays import divide
 from jaxens.core.numerics.scaling import Scaler
@@ -61,7 +61,7 @@ def default_background(model: Model, part: Part, explained: Any, key: Array, n_s
 def recorded_background(model: Model, part: Part, n_samples: int) -> Background | None:
     """Made-up rows, from the quantiles of a model with trees, or else from a member's scaler."""
     quantiles, scaler = model._schema.feature_quantiles, _find_scaler(part)
-    by_scaler = quantiles is None or not any(isinstance(layer, BaseTree) for layer in layers(model.learner))
+    by_scaler = quantiles is None or not has_layer(model.learner, BaseTree)
     if (by_scaler and scaler is None) or part.X.ndim != 2:
         return None
     n_levels = np.array([min(len(levels or ()), MAX_LEVELS) for levels in model._schema.table.levels])

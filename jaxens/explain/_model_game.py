@@ -15,7 +15,7 @@ from jax.tree_util import Partial
 
 from jaxens.core.composite import Composite, Composition, FoldModels
 from jaxens.core.interfaces import MemberStack
-from jaxens.core.learner import layers
+from jaxens.core.learner import has_layer
 from jaxens.core.loss import ClassificationLoss, Loss, as_votes, has_identity_link, pools_by_mean
 from jaxens.core.numerics.sums import weighted_mean
 from jaxens.core.programs import bounded_jit
@@ -249,7 +249,7 @@ def _booster_game(stack: MemberStack, X: Array, request: Request) -> Game:
 def _bagged_game(stack: MemberStack, X: Array, request: Request) -> Game:
     n_draws, weights = len(request.share), stack.weights / stack.weights.sum()
     # Fits of one learner to the same columns are alike, so each needs only its share of the draws.
-    are_alike = not any(isinstance(layer, Subspace) for layer in layers(stack.learner))
+    are_alike = not has_layer(stack.learner, Subspace)
     n_each = -(-n_draws // len(weights)) if are_alike and X.shape[1] > MAX_ENUMERATED_COLUMNS else n_draws
 
     def of_member(member: PyTree, index: Array) -> Game:
