@@ -121,6 +121,10 @@ def add_shards(sums: Array) -> Array:
     return sums if (layout := layout_of("shard")) is None else lax.psum(sums, layout.axes)
 
 
+def largest_of_shards(values: Array) -> Array:
+    return values if (layout := layout_of("shard")) is None else lax.pmax(values, layout.axes)
+
+
 def join_shards(values: Array) -> Array:
     return values if (layout := layout_of("shard")) is None else lax.all_gather(values, layout.axes, tiled=True)
 
