@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxens as je
+from jaxens.core.platforms import lowering_for
 from tests.helpers import KEY
 
 FIT_AND_COUNT_CACHE_USE = """
@@ -24,19 +25,12 @@ print(events["cache_hits"], events["cache_misses"])
 """
 
 
-@pytest.fixture
-def lowered(monkeypatch):
+def lowered(learner, n_rows, platform):
     """The text of a fit's program, with the block sizes that an accelerator gets."""
-
-    def lowered(learner, n_rows, platform):
-        shapes = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((n_rows, 28), (n_rows,))]
-        program = jax.jit(lambda X, y: je.fit(KEY, learner, X, y)(X[:8]))
+    shapes = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((n_rows, 28), (n_rows,))]
+    program = jax.jit(lambda X, y: je.fit(KEY, learner, X, y)(X[:8]))
+    with lowering_for(platform):
         return jax.export.export(program, platforms=[platform])(*shapes).mlir_module()
-
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    jax.clear_caches()
-    yield lowered
-    jax.clear_caches()
 
 
 def shapes_in(program):
@@ -44,7 +38,7 @@ def shapes_in(program):
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_no_array_in_a_deep_booster_exceeds_the_rows_statistics_for_each_column(lowered, platform):
+def test_no_array_in_a_deep_booster_exceeds_the_rows_statistics_for_each_column(platform):
     n_rows = 10_000_000
     program = lowered(je.gradient_boosting(max_depth=10), n_rows, platform)
     assert max(map(math.prod, shapes_in(program))) <= 3 * 28 * n_rows
@@ -55,7 +49,7 @@ def test_no_array_in_a_deep_booster_exceeds_the_rows_statistics_for_each_column(
     [je.random_forest(n_members=7, max_depth=3), je.cross_fit(je.tree(max_depth=3), folds=7)],
     ids=["members", "folds"],
 )
-def test_an_accelerator_batches_histograms(lowered, learner):
+def test_an_accelerator_batches_histograms(learner):
     program = lowered(learner, 1000, "cuda")
     assert (7, 1000, 28, 2) in shapes_in(program)
 

@@ -209,18 +209,3 @@ def test_vmap_returns_a_stack_of_models():
     assert jax.vmap(je.predict, (0, None))(models, X).shape == (3, 200)
     with pytest.raises(ValueError, match="stack of models"):
         models(X)
-
-
-@pytest.mark.parametrize(
-    "learner", [je.random_forest(n_members=3), je.gradient_boosting(n_rounds=3, max_depth=3)], ids=["forest", "booster"]
-)
-@pytest.mark.slow
-def test_block_sizes_do_not_change_the_model(learner, monkeypatch):
-    X, y = regression(400, missing=0.1)
-    predictions = []
-    for backend in "cpu", "gpu":
-        monkeypatch.setattr(jax, "default_backend", lambda backend=backend: backend)
-        jax.clear_caches()
-        predictions.append(fit(learner, X, y)(X))
-    jax.clear_caches()
-    np.testing.assert_allclose(*predictions, atol=1e-5)

@@ -31,6 +31,7 @@ from jaxens.core.mesh import current_layout
 from jaxens.core.messages import warn
 from jaxens.core.numerics.derivatives import gradient
 from jaxens.core.numerics.segments import Row, sum_over_all
+from jaxens.core.platforms import placed_like
 from jaxens.core.programs import bounded_jit, flat_jit
 from jaxens.core.pytree import PyTree, is_addressable, is_staged, is_traced
 from jaxens.core.settings import flag
@@ -102,8 +103,9 @@ def fit(
     if init is not None and not isinstance(init, Model):
         raise TypeError(f"init must be a model that fit returned, got {type(init).__name__}")
     raw = RawRows(X, y, weights, offset, groups)
-    with nullcontext() if init is None else precision_of(init._schema, (key, learner, loss, init, raw, validation)):
-        return run_on(find_layout(X, mesh), partial(_fit, progress), key, learner, loss, init, raw, validation)
+    arguments = key, learner, loss, init, raw, validation
+    with placed_like((mesh, X, y)), nullcontext() if init is None else precision_of(init._schema, arguments):
+        return run_on(find_layout(X, mesh), partial(_fit, progress), *arguments)
 
 
 class _Setup(NamedTuple):

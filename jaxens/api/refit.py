@@ -16,6 +16,7 @@ from jaxens.core.checks import ArrayLike
 from jaxens.core.interfaces import LeafQuantiles
 from jaxens.core.keys import checked_key
 from jaxens.core.learner import check_honours_offset, has_layer, layers
+from jaxens.core.platforms import placed_like
 from jaxens.core.pytree import PyTree, is_staged, is_traced
 from jaxens.data.assemble import training_data
 from jaxens.data.infer import infer_target_shift, warn_if_schema_merges
@@ -63,7 +64,7 @@ def refit(
     key = checked_key(key)
     check_honours_offset(checked_model(model).learner, offset)
     raw = RawRows(X, y, weights, offset, groups)
-    with precision_of(model._schema, (key, model, raw)):
+    with placed_like((X, y, model)), precision_of(model._schema, (key, model, raw)):
         return run_on(find_layout(X), _refit, key, model, raw)
 
 

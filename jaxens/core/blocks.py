@@ -8,24 +8,29 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxens.core.mesh import layout_of
+from jaxens.core.platforms import device_memory, target_platform
 from jaxens.core.pytree import PyTree
 
 CPU_BLOCK_VALUES = 2**23
-_BLOCK_BYTES = 2**31
 
 
 def tuned_for_cpu() -> bool:
     """Whether to choose block sizes for a CPU. They affect speed alone: any program runs on any platform."""
-    return jax.default_backend() == "cpu"
+    return target_platform() == "cpu"
 
 
 def count_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def block_bytes() -> int:
+    """The memory that one block of work may take. The rest is for the data, and for estimates that fall short."""
+    return device_memory() // 8
+
+
 def items_per_block(item_bytes: int) -> int:
     """How many items to batch. A CPU takes one at a time, since its batched scatter is 8 times slower."""
-    return 1 if tuned_for_cpu() else max(1, _BLOCK_BYTES // max(item_bytes, 1))
+    return 1 if tuned_for_cpu() else max(1, block_bytes() // max(item_bytes, 1))
 
 
 @jax.custom_batching.custom_vmap
@@ -67,7 +72,7 @@ def map_in_blocks(
     """
     most = items_per_block(item_bytes)
     if one_per_core:
-        most = max(1, min(count_cores(), _BLOCK_BYTES // max(item_bytes, 1)))
+        most = max(1, min(count_cores(), block_bytes() // max(item_bytes, 1)))
     return lax.map(fn, items) if most == 1 else _map_blocks(jax.vmap(fn), items, most)
 
 

@@ -15,6 +15,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 
 from jaxens.core.modes import standard_modes
+from jaxens.core.platforms import placed_like
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -57,7 +58,7 @@ def bounded_jit(
         if names:
             marked = tuple(_Static(each) if place in positions else each for place, each in enumerate(arguments))
             named = {name: _Static(each) if name in names else each for name, each in keywords.items()}
-        with standard_modes():
+        with standard_modes(), placed_like((arguments, keywords)):
             jitted, leaves = flat_jit(function, *marked, **named)
             result: _Result = jitted(*leaves)
         return result

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxens.core.numerics.arrays import add_rows, next_power_of_two, pad_rows
+from jaxens.core.platforms import by_platform
 from jaxens.trees.binning import Bins
 
 _GPU_CELLS = 2**20
@@ -25,7 +26,7 @@ def zeros(n_bins: int, n_features: int, n_nodes: int, n_stats: int) -> Array:
 
 def accumulate(histogram: Array, codes: Array, nodes: Array, stats: Array) -> Array:
     """`histogram` (bins, features, nodes, stats) plus the rows: `codes` (rows, features), `stats` (rows, stats)."""
-    return lax.platform_dependent(
+    return by_platform(
         histogram, codes, nodes, stats, cpu=scatter_by_feature, tpu=one_hot_matmul, default=replicated_scatter
     )
 
@@ -108,7 +109,7 @@ def prefix_sums(histogram: Array) -> Array:
         return cumsum_by_scan(jnp.zeros_like(histogram[0]), histogram)
 
     cumsum = partial(jnp.cumsum, axis=0, dtype=jnp.int32)
-    return lax.platform_dependent(histogram.transpose(0, 3, 1, 2), cpu=scan_over_bins, default=cumsum)
+    return by_platform(histogram.transpose(0, 3, 1, 2), cpu=scan_over_bins, default=cumsum)
 
 
 def cumsum_by_scan(start: Array, terms: Array) -> Array:

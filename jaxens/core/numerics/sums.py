@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from jaxens.core.mesh import add_shards, layout_of, on_shards
 from jaxens.core.numerics.arrays import add_rows, divide, from_ordinal, pad_rows, per_row, put, to_ordinal
+from jaxens.core.platforms import by_platform
 from jaxens.core.programs import bounded_jit
 
 _MASKED_BLOCK_VALUES = 2**28
@@ -61,7 +62,7 @@ def segment_totals(values: Array, segment: Array, n_segments: int) -> Array:
 def _local_totals(values: Array, segment: Array, n_segments: int) -> Array:
     # A float scatter on a GPU adds in no fixed order, so its result changes from run to run.
     without_scatter = _masked_totals if n_segments <= _MAX_MASKED_SEGMENTS else _sorted_totals
-    return lax.platform_dependent(
+    return by_platform(
         values, segment, cpu=partial(_scattered_totals, n_segments), default=partial(without_scatter, n_segments)
     )
 

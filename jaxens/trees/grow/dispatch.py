@@ -45,7 +45,7 @@ def suits_depthwise(problem: Problem) -> bool:
     if 2 ** (depth - 1) * bins_per_node * problem.n_stats > _MAX_CELLS_PER_DEPTH:
         return False
     fills_the_tree = problem.n_rows * problem.n_drawn >= 2**depth * bins_per_node // 8
-    return depth <= 6 or fills_the_tree or not tuned_for_cpu()
+    return depth <= 6 or fills_the_tree
 
 
 @bounded_jit

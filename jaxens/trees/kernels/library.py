@@ -12,6 +12,7 @@ from pathlib import Path
 
 import jax
 
+from jaxens.core.platforms import target_platform
 from jaxens.trees import kernels
 
 _FILE_NAME = "jaxens_kernels.dll" if sys.platform == "win32" else "jaxens_kernels.so"
@@ -55,7 +56,7 @@ def warn_if_absent() -> None:
     if _warned or _turned_off():
         return
     reason = _library()
-    if not isinstance(reason, str) or jax.default_backend() != "cpu":
+    if not isinstance(reason, str) or target_platform() != "cpu":
         return
     _warned = True
     remedy = "Run `make kernels` in the checkout" if _sources() else "Reinstall jaxens with pip's --no-cache-dir"

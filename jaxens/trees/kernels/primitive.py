@@ -14,6 +14,7 @@ from jax.interpreters import batching, mlir
 from jaxens.core.blocks import tuned_for_cpu
 from jaxens.core.mesh import current_layout, divides_rows, varying_like
 from jaxens.core.modes import standard_modes
+from jaxens.core.platforms import is_emulating, lowering_for
 from jaxens.core.programs import bounded_jit
 from jaxens.core.pytree import PyTree
 from jaxens.trees.kernels.library import kernels_enabled, target
@@ -34,7 +35,7 @@ def run_kernel(kernel: Function, reference: Function, *arguments: PyTree, row_by
     argument is a matrix whose rows each give one row of the result.
     """
     arguments = lax.stop_gradient(arguments)
-    if not kernels_enabled():
+    if not kernels_enabled() or is_emulating():
         return reference(*arguments)
     leaves, structure = jax.tree.flatten(arguments)
     results, result_structure = jax.tree.flatten(jax.eval_shape(lambda *each: kernel(*each), *arguments))
@@ -48,7 +49,7 @@ def run_differentiable_kernel(
     kernel: Function, reference: Function, *arguments: PyTree, row_by_row: bool = False
 ) -> PyTree:
     """`run_kernel`, with the derivatives of `reference`."""
-    if not kernels_enabled():
+    if not kernels_enabled() or is_emulating():
         return reference(*arguments)
     run = jax.custom_jvp(partial(run_kernel, kernel, reference, row_by_row=row_by_row))
     run.defjvp(lambda primals, tangents: jax.jvp(reference, primals, tangents))
@@ -121,7 +122,9 @@ def _bind_as_one_matrix(operands: Sequence[Array], job: _Job) -> list[Array]:
 
 
 def _lower_reference(context: Any, *operands: Any, job: _Job) -> Any:
-    return mlir.lower_fun(job.on_operands(job.reference), multiple_results=True)(context, *operands)
+    platform, *_ = context.platforms or context.module_context.platforms
+    with lowering_for(platform):
+        return mlir.lower_fun(job.on_operands(job.reference), multiple_results=True)(context, *operands)
 
 
 def _lower_for_cpu(context: Any, *operands: Any, job: _Job) -> Any:
