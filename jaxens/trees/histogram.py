@@ -12,12 +12,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxens.core.numerics.arrays import add_rows, next_power_of_two, pad_rows
+from jaxens.core.blocks import even_block
+from jaxens.core.numerics.arrays import add_rows, next_power_of_two, pad_rows, round_up
 from jaxens.core.platforms import by_platform
 from jaxens.trees.binning import Bins
 
 _GPU_CELLS = 2**20
 _TPU_BLOCK_VALUES = 2**24
+
+# Codes, nodes and statistics.
+_Rows = tuple[Array, Array, Array]
 
 
 def zeros(n_bins: int, n_features: int, n_nodes: int, n_stats: int) -> Array:
@@ -32,13 +36,29 @@ def accumulate(histogram: Array, codes: Array, nodes: Array, stats: Array) -> Ar
 
 
 def of_selected_rows(bins: Bins, nodes: Array, stats: Array, selected: Array, n_used: Array, n_nodes: int) -> Array:
-    """A new histogram of only the `selected` rows, whose nodes are below `n_used`.
-
-    Both node counts are powers of two. Near the root the unused nodes serve as copies, so that fewer adds collide.
-    """
-    slots = (jnp.arange(len(nodes), dtype=jnp.int32) * n_used + nodes) & (n_nodes - 1)
+    """A new histogram of only the `selected` rows, whose nodes count modulo `n_used`. Both counts are powers of two."""
+    rows = bins.codes, nodes & (n_used - 1), jnp.where(selected[:, None], stats, 0)
     empty = zeros(bins.width, bins.n_features, n_nodes, stats.shape[1])
-    histogram = accumulate(empty, bins.codes, slots, jnp.where(selected[:, None], stats, 0))
+    return by_platform(empty, rows, n_used, tpu=_in_used_nodes, default=_in_copies)
+
+
+def _in_used_nodes(empty: Array, rows: _Rows, n_used: Array) -> Array:
+    """A matmul costs as much for an unused node as for any other, so each width of table is a branch of its own."""
+
+    def of_width(width: int) -> Array:
+        return empty.at[:, :, :width].set(one_hot_matmul(empty[:, :, :width], *rows))
+
+    branches = [partial(of_width, 1 << power) for power in range(empty.shape[2].bit_length())]
+    histogram: Array = lax.switch(lax.population_count(n_used - 1), branches)
+    return histogram
+
+
+def _in_copies(empty: Array, rows: _Rows, n_used: Array) -> Array:
+    """The unused nodes serve as copies of the others, so that fewer adds collide."""
+    codes, nodes, stats = rows
+    n_nodes = empty.shape[2]
+    slots = (jnp.arange(len(nodes), dtype=jnp.int32) * n_used + nodes) & (n_nodes - 1)
+    histogram = accumulate(empty, codes, slots, stats)
     node = jnp.arange(n_nodes, dtype=jnp.int32)
     # Add the copies up, by folding the axis of nodes in half until it is `n_used` long.
     for halvings in range(1, n_nodes.bit_length()):
@@ -78,11 +98,12 @@ def replicated_scatter(histogram: Array, codes: Array, nodes: Array, stats: Arra
 def one_hot_matmul(histogram: Array, codes: Array, nodes: Array, stats: Array) -> Array:
     """For TPUs: no scatter. A byte is exact in bfloat16, and a block's sum of bytes is exact in float32."""
     n_bins, n_features, n_nodes, n_stats = histogram.shape
-    block = max(8, min(len(codes), 2**15, _TPU_BLOCK_VALUES // max(n_features * n_bins, 4 * n_nodes * n_stats)))
+    most_rows = min(2**15, _TPU_BLOCK_VALUES // max(n_features * n_bins, 4 * n_nodes * n_stats))
+    block = round_up(even_block(len(codes), max(most_rows, 1)), 8)
     n_blocks = math.ceil(len(codes) / block)
     shifts = jnp.arange(0, 32, 8, dtype=jnp.int32)
 
-    def add_block(histogram: Array, rows: tuple[Array, Array, Array]) -> tuple[Array, None]:
+    def add_block(histogram: Array, rows: _Rows) -> tuple[Array, None]:
         codes, nodes, stats = rows
         in_bytes = (stats[..., None] >> shifts[None, None]) & 255
         by_node = jax.nn.one_hot(nodes, n_nodes, dtype=jnp.int32)[:, :, None, None] * in_bytes[:, None]
