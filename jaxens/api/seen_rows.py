@@ -14,9 +14,9 @@ from jaxens.core.data import Data
 from jaxens.core.interfaces import Bagged, CrossValidated, StopsEarly
 from jaxens.core.learner import Learner, layers
 from jaxens.core.loss import Loss
-from jaxens.core.mesh import current_layout
+from jaxens.core.mesh import current_layout, spread_rows
 from jaxens.core.messages import warn
-from jaxens.core.numerics.arrays import take
+from jaxens.core.numerics import sharded
 from jaxens.core.numerics.hashing import digest
 from jaxens.core.programs import bounded_jit
 from jaxens.core.pytree import PyTree, is_addressable, is_traced
@@ -84,7 +84,8 @@ def track_rows(
     is_bagged = isinstance(inner, Bagged) and gets_these_rows
     if earlier is not None:
         if is_bagged and earlier.in_order is not None:
-            data = data.replace(_earlier_rows=_find_earlier_rows(earlier.in_order, hashes))
+            n_former = len(earlier.in_order.features)
+            data = data.replace(_earlier_rows=_find_earlier_rows(spread_rows(earlier.in_order), hashes, n_former))
         # Its length would otherwise be part of every program's signature.
         earlier = earlier.replace(in_order=None)
         # Whoever passes the training rows as `validation` knows what they are.
@@ -218,15 +219,28 @@ def _remember(
 ) -> SeenRows:
     """What the model keeps. Outside a trace it is tied to no mesh, and no prediction needs it on a device."""
     if _is_on_host((hashes, holdout, earlier)):
-        seen = _record(*jax.tree.map(np.asarray, (hashes, holdout, earlier)), is_bagged=is_bagged)
+        seen = _record(*jax.tree.map(np.asarray, (hashes, holdout, earlier)))
     else:
-        seen = _record_on_device(hashes, holdout, earlier, is_bagged=is_bagged)
+        seen = _record_on_device(hashes, holdout, earlier)
     if not is_traced(seen):
         seen = jax.tree.map(np.asarray, seen)
-    return seen.replace(in_order=jax.tree.map(lambda leaf: first_entries(leaf, n_rows), seen.in_order))
+    if not is_bagged:
+        return seen
+    in_order = jax.tree.map(lambda leaf: first_entries(_readable(leaf), n_rows), hashes._replace(groups=None))
+    return seen.replace(in_order=in_order)
 
 
-def _record(hashes: RowHashes, holdout: _Holdout | None, earlier: SeenRows | None, *, is_bagged: bool) -> SeenRows:
+def _readable(hashes: Array) -> Any:
+    """On the host or, under a trace, where every process can read them. They stay sharded if that allows."""
+    if is_addressable(hashes):
+        return np.asarray(hashes)
+    if is_traced(hashes):
+        layout = current_layout.value
+        return hashes if layout is None or jax.process_count() == 1 else layout.place(hashes, whole=True)
+    return sharded.to_host(hashes)
+
+
+def _record(hashes: RowHashes, holdout: _Holdout | None, earlier: SeenRows | None) -> SeenRows:
     """The arrays may all be NumPy's."""
     is_trained = hashes.has_weight
     recipe = HoldoutRecipe(np.zeros(2, np.uint32), np.float32(0), np.uint32(0))
@@ -234,14 +248,12 @@ def _record(hashes: RowHashes, holdout: _Holdout | None, earlier: SeenRows | Non
         is_trained &= ~holdout.rows
         recipe = HoldoutRecipe(holdout.key_data, holdout.fraction, digest(hashes.features, holdout.rows))
     seen = SeenRows.after_fit(earlier, hashes, is_trained, recipe)
-    if is_bagged:
-        seen = seen.replace(in_order=hashes._replace(groups=None))
     if current_layout.value is not None:
         seen = jax.tree.map(lambda leaf: current_layout.value.place(jnp.asarray(leaf), whole=True), seen)
     return seen
 
 
-_record_on_device = bounded_jit(_record, static_argnames="is_bagged")
+_record_on_device = bounded_jit(_record)
 
 
 @bounded_jit
@@ -286,23 +298,23 @@ def _strata_among(row_sets: Array, data: Data, loss: Loss) -> Array:
 
 
 @bounded_jit
-def _find_earlier_rows(former: RowHashes, hashes: RowHashes) -> Array:
-    """`Data._earlier_rows`. The `k`th copy of a row is matched with its `k`th copy among the `former` rows."""
-    n_former, n_rows = len(former.features), len(hashes.features)
-    sorted_former, former_order = _sorted_with_order(former)
-    sorted_hashes, order = _sorted_with_order(hashes)
-    index = jnp.arange(n_rows, dtype=jnp.int32)
-    copy_number = index - jnp.searchsorted(sorted_hashes, sorted_hashes)
-    place = jnp.searchsorted(sorted_former, sorted_hashes) + copy_number
-    clipped = jnp.minimum(place, n_former - 1)
-    is_match = (place < n_former) & (take(sorted_former, clipped) == sorted_hashes)
-    matches = jnp.zeros_like(index).at[order].set(jnp.where(is_match, take(former_order, clipped), -1))
+def _find_earlier_rows(former: RowHashes, hashes: RowHashes, n_former: int) -> Array:
+    """`Data._earlier_rows`. The `k`th copy of a row is matched with its `k`th copy among the `former` rows.
+
+    Any of those after the first `n_former` only even out the shards of a mesh.
+    """
+    sorted_former, former_order = sharded.sort(former.whole_rows)
+    sorted_hashes, order = sharded.sort(hashes.whole_rows)
+    index = jnp.arange(len(order), dtype=jnp.int32)
+    copy_number = index - sharded.count_below(sorted_hashes, sorted_hashes)
+    place = sharded.count_below(sorted_former, sorted_hashes) + copy_number
+    last_place = len(former_order) - 1
+    found_hashes, found_rows = sharded.take((sorted_former, former_order), jnp.clip(place, 0, last_place))
+    # Beyond 2**30 rows, `place` may overflow.
+    is_match = (place >= 0) & (place <= last_place) & (found_hashes == sorted_hashes) & (found_rows < n_former)
+    matches = sharded.scatter(jnp.zeros_like(index), order, jnp.where(is_match, found_rows, -1), "set")
 
     # The values of a row of weight 0 are not known.
     matches = jnp.where(hashes.has_weight, matches, -1)
     has_same_order = digest(hashes.features, hashes.has_weight) == digest(former.features, former.has_weight)
     return jnp.where(has_same_order & (index < n_former), index, matches)
-
-
-def _sorted_with_order(hashes: RowHashes) -> tuple[Array, Array]:
-    return jax.lax.sort_key_val(hashes.whole_rows, jnp.arange(len(hashes.features), dtype=jnp.int32))

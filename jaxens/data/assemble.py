@@ -13,9 +13,10 @@ from jaxens.core.data import Data
 from jaxens.core.learner import Learner
 from jaxens.core.loss import Loss
 from jaxens.core.mesh import current_layout, fetch_rows, spread_rows
+from jaxens.core.numerics import sharded
 from jaxens.core.numerics.arrays import per_row
 from jaxens.core.programs import bounded_jit
-from jaxens.core.pytree import PyTree, is_addressable, is_traced
+from jaxens.core.pytree import PyTree, is_addressable, is_staged, is_traced
 from jaxens.data.aliases import aliased_kinds
 from jaxens.data.features import encode_features
 from jaxens.data.metric_origins import check_metric_origins
@@ -47,6 +48,9 @@ def assemble_data(schema: Schema, loss: Loss, rows: Rows, *, pad: bool = False) 
         weights = with_zero_rows(weights, len(X))
         n_shard_padding = 0
     else:
+        if rows.raw.weights is None and sharded.n_shards() > 1 and is_staged():
+            # A constant of the program is whole on every device.
+            weights = jnp.ones(len(weights), weights.dtype)
         X, y, offset, weights = spread_rows((X, y, offset, weights))
         n_shard_padding = len(X) - rows.n_rows
         if n_shard_padding or is_traced(has_weight) or not has_weight.all():
@@ -112,12 +116,14 @@ def _unpack_validation(validation: Any, needs_offset: bool) -> RawRows:
 
 def _group_codes(rows: Rows, length: int) -> Array | None:
     """On the device, padded to `length` and then divided among any shards as the other arrays are."""
+    if sharded.n_shards() > 1 and not is_addressable(rows.groups):
+        return sharded.label_codes(checks.column(rows.prefix + "groups", rows.groups, rows.n_rows))
     codes = checks.codes(rows.prefix + "groups", rows.groups, rows.n_rows, rows.weights.is_positive)
     if codes is None:
         return None
     if length > rows.n_rows:
         codes = with_zero_rows(codes, length)
-    groups: Array = spread_rows(jax.device_put(codes))
+    groups: Array = spread_rows(codes) if sharded.n_shards() > 1 else jax.device_put(codes)
     return groups
 
 

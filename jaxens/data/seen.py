@@ -13,9 +13,9 @@ from jax import Array
 
 from jaxens.core.data import Data
 from jaxens.core.mesh import spread_rows
-from jaxens.core.numerics.arrays import divide, take
+from jaxens.core.numerics import sharded
+from jaxens.core.numerics.arrays import divide
 from jaxens.core.numerics.hashing import HashFilter, combine_hashes, digest, hash_rows, namespace_of, scramble
-from jaxens.core.numerics.sums import segment_totals
 from jaxens.core.pytree import Struct
 from jaxens.data.padding import with_zero_rows
 from jaxens.losses._pairs import RankingTargets
@@ -95,7 +95,7 @@ class SeenRows(Struct):
     ) -> "SeenRows":
         rows = HashFilter.empty(_ROW_BITS_PER_LEVEL) if earlier is None else earlier.rows
         groups = HashFilter.empty(_GROUP_BITS_PER_LEVEL) if earlier is None else earlier.groups
-        row_numbers = namespace_of(is_trained).arange(1, len(is_trained) + 1, dtype=np.int32)
+        row_numbers = namespace_of(is_trained).arange(len(is_trained), dtype=np.int32) + np.int32(1)
         return cls(
             rows=rows.including(hashes.whole_rows, is_trained),
             groups=groups if hashes.groups is None else groups.including(hashes.groups, is_trained),
@@ -150,7 +150,7 @@ class SeenRows(Struct):
             return is_seen
         # A large group nearly always has a row that matches by chance.
         counts = jnp.stack([is_seen & hashes.has_weight, hashes.has_weight], 1).astype(jnp.float32)
-        n_seen, n_rows = take(segment_totals(counts, group_codes, len(group_codes)), group_codes).T
+        n_seen, n_rows = sharded.take(sharded.segment_totals(counts, group_codes), group_codes).T
         has_seen_rows = n_seen > n_rows * (1 + self.rows.false_positive_rate) / 2
         return has_seen_rows | self.groups.contains(hashes.groups)
 

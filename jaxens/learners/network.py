@@ -18,7 +18,7 @@ from jaxens.core.factory import factory
 from jaxens.core.interfaces import MAX_PADDED_HISTORY, History, StopsEarly
 from jaxens.core.learner import Learner
 from jaxens.core.loss import Loss
-from jaxens.core.mesh import by_row, fetch_rows, spread_rows
+from jaxens.core.mesh import by_row, fetch_rows
 from jaxens.core.numerics.arrays import pad_rows
 from jaxens.core.numerics.segments import Row
 from jaxens.core.numerics.sums import total, weighted
@@ -252,8 +252,7 @@ class BaseNetwork(ScoreLearner, SteppedLearner, StopsEarly):
 
         def train_on_batch(carry: PyTree, batch: Array) -> tuple[PyTree, Array]:
             parameters, optimizer_state = carry
-            rows, factors = spread_rows((epoch.rows[batch], epoch.factors[batch]))
-            X, batch_targets = spread_rows(fetch_rows((data.X, targets), rows))
+            (X, batch_targets), factors = epoch.minibatch(batch, (data.X, targets))
 
             def batch_loss(parameters: PyTree) -> Array:
                 scores = batch_targets.score(self.scores(parameters, state.fixed, X, loss))

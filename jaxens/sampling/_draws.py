@@ -10,15 +10,8 @@ from jax import Array, lax
 
 from jaxens.core import checks, settings
 from jaxens.core.checks import ArrayLike
-from jaxens.core.numerics.arrays import (
-    count_below,
-    divide,
-    next_power_of_two,
-    pad_rows,
-    running_count,
-    take,
-    true_positions,
-)
+from jaxens.core.numerics import sharded
+from jaxens.core.numerics.arrays import divide, next_power_of_two, pad_rows, take
 from jaxens.core.numerics.sums import total
 from jaxens.core.programs import bounded_jit
 from jaxens.core.settings import Number
@@ -137,7 +130,7 @@ def resample(key: Array, units: Units, kind: str, strata: Array | None) -> Array
         variates = jnp.where(units.exists, jnp.maximum(jax.random.exponential(key, (units.size,)), 1e-12), 0)
         return units.reweight(variates * divide(units.count, total(variates)))
     zeros = jnp.zeros_like(units.index)
-    counts = zeros.at[_draw_units(key, units, kind, strata)].add(units.exists.astype(jnp.int32))
+    counts = sharded.scatter(zeros, _draw_units(key, units, kind, strata), units.exists.astype(jnp.int32), "add")
     if kind == "weighted":
         mean_weight = divide(total(units.weights), units.count)
         return units.reweight(divide(counts * mean_weight, units.total_weights()))
@@ -148,6 +141,7 @@ def resample(key: Array, units: Units, kind: str, strata: Array | None) -> Array
 def subsample(key: Array, units: Units, fraction: Array) -> Array:
     """`subsample_weights`, for checked arguments."""
     n_chosen = jnp.maximum(jnp.round(fraction * units.count), 1).astype(jnp.int32)
+    units = units.at_rows_if_sharded()
     return units.reweight(choose(key, units, n_chosen))
 
 
@@ -165,7 +159,7 @@ def choose(key: Array, units: Units, n_chosen: Array, among: Array | None = None
     is_below = among & (bits < cutoff)
     is_tied = among & (bits == cutoff)
     # The first of the ties at the cutoff make up the number.
-    return is_below | (is_tied & (running_count(is_tied) <= n_chosen - total(is_below)))
+    return is_below | (is_tied & (sharded.running_count(is_tied) <= n_chosen - total(is_below)))
 
 
 def _checked_strata(kind: str, strata: ArrayLike | None, units: Units) -> Array | None:
@@ -176,9 +170,9 @@ def _checked_strata(kind: str, strata: ArrayLike | None, units: Units) -> Array 
 
 @partial(bounded_jit, static_argnames="kind")
 def _draw_rows(key: Array, units: Units, kind: str, strata: Array | None) -> Array:
-    row_of_unit, _ = true_positions(units.weights > 0, units.size)
+    rows = sharded.take(units.rows(), _draw_units(key, units, kind, strata))
     # Invalid traced weights are NaN, and leave no unit.
-    return jnp.where(units.count > 0, take(row_of_unit, _draw_units(key, units, kind, strata)), units.size)
+    return jnp.where(units.count > 0, rows, units.size)
 
 
 def _draw_units(key: Array, units: Units, kind: str, strata: Array | None) -> Array:
@@ -190,11 +184,12 @@ def _draw_units(key: Array, units: Units, kind: str, strata: Array | None) -> Ar
     # Each unit is replaced by one from its own stratum, which is a range of positions once the units are sorted.
     stratum = units.largest(strata)
     order = units.order_by(stratum)
-    sorted_strata = jnp.where(units.exists, take(stratum, order), jnp.iinfo(jnp.int32).max)
-    stratum_of_draw = take(stratum, units.index % jnp.maximum(units.count, 1))
-    start = count_below(sorted_strata, stratum_of_draw)
-    stop = count_below(sorted_strata, stratum_of_draw + 1)
-    return take(order, jax.random.randint(key, (units.size,), start, stop, jnp.int32))
+    sorted_strata = jnp.where(units.exists, sharded.take(stratum, order), jnp.iinfo(jnp.int32).max)
+    stratum_of_draw = sharded.take(stratum, units.index % jnp.maximum(units.count, 1))
+    start = sharded.count_below(sorted_strata, stratum_of_draw)
+    stop = sharded.count_below(sorted_strata, stratum_of_draw + 1)
+    drawn: Array = sharded.take(order, jax.random.randint(key, (units.size,), start, stop, jnp.int32))
+    return drawn
 
 
 def draw_in_proportion(key: Array, weights: Array) -> Array:
@@ -202,6 +197,8 @@ def draw_in_proportion(key: Array, weights: Array) -> Array:
 
     Each draw walks down a binary tree of sums. A float32 running total of millions of weights would misplace draws.
     """
+    if sharded.is_divided(weights):
+        return _draw_from_shards(key, weights)
     n_leaves = next_power_of_two(len(weights))
     layers = [pad_rows(weights, n_leaves)]
     while len(layers[-1]) > 1:
@@ -210,13 +207,39 @@ def draw_in_proportion(key: Array, weights: Array) -> Array:
     heap = jnp.concatenate([jnp.zeros(1), *reversed(layers)])
 
     def step_down(node: Array, layer: Array) -> tuple[Array, None]:
-        left_weight = take(heap, 2 * node)
-        right_weight = take(heap, 2 * node + 1)
-        uniform = jax.random.uniform(jax.random.fold_in(key, layer), node.shape)
         left_child = 2 * node
-        goes_right = (right_weight > 0) & (uniform * (left_weight + right_weight) >= left_weight)
-        return left_child + goes_right, None
+        return left_child + _goes_right(key, layer, take(heap, left_child), take(heap, left_child + 1)), None
 
     layers_from_root = jnp.arange(len(layers) - 1, 0, -1)
     leaf_nodes, _ = lax.scan(step_down, jnp.ones(len(weights), jnp.int32), layers_from_root)
     return leaf_nodes - n_leaves
+
+
+def _draw_from_shards(key: Array, weights: Array) -> Array:
+    """The same draws. A node's two sums are kept at the first row of its right half, so the tree divides as rows do."""
+    row = sharded.keep_divided(jnp.arange(len(weights), dtype=jnp.int32))
+    last_row = len(weights) - 1
+    layers = jnp.arange(1, last_row.bit_length() + 1, dtype=jnp.int32)
+
+    def add_layer(sums: tuple[Array, Array], layer: Array) -> tuple[tuple[Array, Array], None]:
+        left, right = sums
+        half = 1 << (layer - 1)
+        sibling = row ^ half
+        other = jnp.where(sibling <= last_row, sharded.take(right, jnp.minimum(sibling, last_row)), 0)
+        place = row & (half | (half - 1))
+        return (jnp.where(place == half, other, left), jnp.where(place == 0, right + other, right)), None
+
+    sums, _ = lax.scan(add_layer, (jnp.zeros_like(weights), weights), layers)
+
+    def step_down(start: Array, layer: Array) -> tuple[Array, None]:
+        middle = start + (1 << (layer - 1))
+        left, right = sharded.take(sums, jnp.minimum(middle, last_row))
+        return jnp.where((middle <= last_row) & _goes_right(key, layer, left, right), middle, start), None
+
+    drawn, _ = lax.scan(step_down, jnp.zeros_like(row), layers, reverse=True)
+    return drawn
+
+
+def _goes_right(key: Array, layer: Array, left_weight: Array, right_weight: Array) -> Array:
+    uniform = jax.random.uniform(jax.random.fold_in(key, layer), left_weight.shape)
+    return (right_weight > 0) & (uniform * (left_weight + right_weight) >= left_weight)

@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxens.core import checks, settings
 from jaxens.core.checks import ArrayLike
-from jaxens.core.numerics.arrays import take
+from jaxens.core.numerics import sharded
 from jaxens.core.programs import bounded_jit
 from jaxens.core.pytree import Spec, is_traced, static
 from jaxens.core.settings import Number
@@ -78,6 +78,7 @@ class Holdout(FoldScheme):
         return 2
 
     def divide(self, key: Array, units: Units, strata: Array | None) -> Folds:
+        units = units.at_rows_if_sharded()
         held_out = choose(key, units, count_held_out(self.fraction, units.count))
         return Folds(units.reweight(~held_out)[None], units.reweight(held_out)[None])
 
@@ -98,8 +99,8 @@ class Partition(FoldScheme):
 
     def _assign(self, units: Units, order: Array, fold_in_order: Array) -> Folds:
         """The folds in which unit `order[i]` is tested in fold `fold_in_order[i]`."""
-        fold = jnp.zeros_like(order).at[order].set(fold_in_order)
-        return _from_ids(take(fold, units.unit_of_row), self.n_folds, units.weights)
+        fold = sharded.scatter(jnp.zeros_like(order), order, fold_in_order, "set")
+        return _from_ids(units.for_rows(fold), self.n_folds, units.weights)
 
 
 class Kfold(Partition):
@@ -107,6 +108,7 @@ class Kfold(Partition):
 
     def divide(self, key: Array, units: Units, strata: Array | None) -> Folds:
         if self.shuffle:
+            units = units.at_rows_if_sharded()
             return self._assign(units, units.order_by(units.random_bits(key)), units.index % self.n_folds)
         return self._assign(units, units.index, _consecutive_blocks(units, self.n_folds))
 
@@ -114,6 +116,7 @@ class Kfold(Partition):
 class StratifiedKfold(Partition):
     def divide(self, key: Array, units: Units, strata: Array | None) -> Folds:
         assert strata is not None
+        units = units.at_rows_if_sharded()
         order = units.order_by(units.largest(strata), units.random_bits(key))
         return self._assign(units, order, units.index % self.n_folds)
 
@@ -153,7 +156,7 @@ class ForwardFolds(FoldScheme):
         # The axes are (folds, units or rows).
         block = _consecutive_blocks(units, self.n_folds + 1)[None]
         test_block = jnp.arange(1, self.n_folds + 1)[:, None]
-        is_tested = take(block[0], units.unit_of_row)[None] == test_block
+        is_tested = units.for_rows(block[0])[None] == test_block
         test = jnp.where(is_tested, units.weights[None], 0)
         n_train_units = jnp.sum(block < test_block, 1, keepdims=True) - self.gap
         is_in_train_unit = units.unit_of_row[None] < n_train_units

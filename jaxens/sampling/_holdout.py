@@ -6,7 +6,7 @@ from jax import Array
 
 from jaxens.core.data import Data
 from jaxens.core.loss import Loss, Strata, is_multilabel
-from jaxens.core.numerics.arrays import divide, take
+from jaxens.core.numerics.arrays import divide
 from jaxens.sampling._draws import choose
 from jaxens.sampling._folds import Folds, count_held_out
 from jaxens.sampling._units import Units
@@ -25,14 +25,14 @@ def as_fold(is_held_out: Array, data: Data) -> Folds:
 
 def draw_holdout(key: Array, fraction: Array, data: Data, loss: Loss, is_barred: Array | None = None) -> Array:
     """Which rows to hold out: `fraction` of each stratum's rows or groups, or as many as have no barred row."""
-    units = Units.of(data.weights, data.groups)
+    units = Units.of(data.weights, data.groups).at_rows_if_sharded()
     codes, n_strata = strata_of(data, loss) or Strata(jnp.zeros_like(units.index), 1)
     # The axes are (strata, units).
     is_in_stratum = (units.largest(codes)[None] == jnp.arange(n_strata)[:, None]) & units.exists[None]
     quotas = _quotas(is_in_stratum.sum(1), count_held_out(fraction, units.count))
     is_candidate = is_in_stratum if is_barred is None else is_in_stratum & (units.largest(is_barred) == 0)[None]
     is_chosen = jax.vmap(lambda quota, among: choose(key, units, quota, among))(quotas, is_candidate).any(0)
-    return take(is_chosen, units.unit_of_row) & (data.weights > 0)
+    return units.for_rows(is_chosen) & (data.weights > 0)
 
 
 def strata_of(data: Data, loss: Loss) -> Strata | None:

@@ -5,7 +5,8 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxens.core.numerics.arrays import divide, matmul, running_count, take, true_positions
+from jaxens.core.numerics import sharded
+from jaxens.core.numerics.arrays import divide, matmul, take, true_positions
 from jaxens.core.numerics.segments import Row
 from jaxens.core.numerics.sums import total, weighted
 from jaxens.losses import squared_error
@@ -33,7 +34,7 @@ def sample_rows(problem: Problem, fraction: float, *, drop_rows: bool) -> Proble
     weights = problem.weights
     curvature = jnp.ones_like(weights) if problem.curvature is None else problem.curvature
     probability = lax.stop_gradient(inclusion_probabilities(weights * curvature, targets, fraction))
-    is_drawn = randomness.uniform(problem.seed, running_count(weights > 0)) < probability
+    is_drawn = randomness.uniform(problem.seed, sharded.running_count(weights > 0)) < probability
     if not drop_rows:
         return _with_targets(problem, targets).replace(
             weights=jnp.where(is_drawn, weights, 0), curvature=divide(curvature, probability)
