@@ -12,7 +12,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxens.core.mesh import add_shards, from_first_shard
-from jaxens.core.numerics.arrays import put, reduce_along, running_count, running_total, take, take_cells, take_rows
+from jaxens.core.numerics.arrays import (
+    count_below,
+    put,
+    reduce_along,
+    running_count,
+    running_total,
+    take,
+    take_cells,
+    take_rows,
+)
 from jaxens.core.numerics.segments import Row, RowFunction
 from jaxens.core.numerics.sums import segment_totals, weighted
 from jaxens.core.pytree import PyTree, Struct, static
@@ -26,6 +35,9 @@ from jaxens.trees.split import (
     candidates_from_rows,
     is_worthwhile,
 )
+
+# Beyond this, a bisection finds each row's node.
+_MOST_SLOTS_COMPARED = 256
 
 
 class OpenNodes(NamedTuple):
@@ -130,6 +142,8 @@ class Batch(Struct):
         position = index * self.chunk_size + jnp.arange(self.chunk_size, dtype=jnp.int32)
         if self.pairwise:
             slot = lax.div(position, jnp.int32(self.chunk_size // self.n_slots))
+        elif self.n_slots > _MOST_SLOTS_COMPARED:
+            slot = count_below(starts[1:], position + 1)
         else:
             slot = jnp.sum(starts[1:, None] <= position[None], 0, dtype=jnp.int32)
         offset = position - take(starts, slot)
@@ -140,7 +154,7 @@ class Batch(Struct):
 
     def fold(self, step: Callable[[Array | int, PyTree], PyTree], initial: PyTree) -> PyTree:
         """`state = step(index, state)` for each chunk."""
-        if self.pairwise:
+        if self.pairwise or self.chunk_size >= self.problem.n_rows:
             return step(0, initial)
         return lax.fori_loop(0, (self.nodes.size.sum() + self.chunk_size - 1) // self.chunk_size, step, initial)
 
