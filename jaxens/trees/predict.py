@@ -6,6 +6,7 @@ from functools import partial
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxens.core import loops
 from jaxens.core.mesh import by_row, varying_like
 from jaxens.core.numerics.arrays import check_width, take, take_cells
 from jaxens.core.numerics.bisection import first_true
@@ -95,7 +96,7 @@ def _descend(nodes: Nodes | ObliqueNodes, goes_right: Callable[[Array], Array], 
 
     node = varying_like(jnp.zeros(len(rows), jnp.int32), (nodes, rows))
     if nodes.heap_depth is None:
-        node = lax.while_loop(lambda node: jnp.any(take(nodes.left, node) > 0), step_down, node)
+        node = loops.while_loop(lambda node: jnp.any(take(nodes.left, node) > 0), step_down, node, steps_per_test=8)
         return -take(nodes.left, node)
     node = lax.fori_loop(0, nodes.heap_depth, lambda _, node: 2 * node + 1 + goes_right(node), node)
     return node - (2**nodes.heap_depth - 1)

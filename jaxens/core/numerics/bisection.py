@@ -5,6 +5,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxens.core import loops
 from jaxens.core.numerics.arrays import from_ordinal, to_ordinal
 
 
@@ -26,7 +27,7 @@ def first_true(holds: Callable[[Array], Array], low: Array, high: Array) -> Arra
         keeps_lower_half = (low >= high) | holds(middle)
         return jnp.where(keeps_lower_half, low, middle + 1), jnp.where(keeps_lower_half, middle, high)
 
-    first, _ = lax.while_loop(is_open, halve, (low, high))
+    first, _ = loops.while_loop(is_open, halve, (low, high), steps_per_test=8)
     return first
 
 

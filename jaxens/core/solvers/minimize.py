@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxens.core import loops
 from jaxens.core.numerics.arrays import divide, from_ordinal, to_ordinal
 from jaxens.core.numerics.bisection import integer_midpoint
 from jaxens.core.numerics.derivatives import RowLoss, kink_step
@@ -163,7 +164,8 @@ def _bisect_along(
     low = to_ordinal(lax.stop_gradient(direction * start[:, k]))
     high = jnp.where(wanted, to_ordinal(jnp.full(len(start), limits.max / 4, start.dtype)), low)
     initial = _Bracket(low, high, max_loss=jnp.zeros(len(start), start.dtype), is_first_step=jnp.array(True))
-    final = lax.while_loop(lambda bracket: jnp.any(bracket.low + 1 < bracket.high), halve, initial)
+    # A search takes a step for each bit of a float, and one more.
+    final = loops.while_loop(lambda bracket: jnp.any(bracket.low + 1 < bracket.high), halve, initial, steps_per_test=11)
     return direction * from_ordinal(final.low)
 
 

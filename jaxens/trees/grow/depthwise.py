@@ -88,8 +88,11 @@ def _grow(problem: Problem, to_level_sets: Callable[[Splits], Splits]) -> tuple[
         method: _HistogramMethod = partial(_histograms_from_rows, problem)
     else:
         method = _histogram_subtraction(problem)
-    split_depth = partial(_split_depth, problem, method)
-    state = lax.fori_loop(jnp.int32(0), jnp.int32(max_depth), split_depth, _root_state(problem, max_depth))
+
+    def split_depth(state: _State, depth: Array) -> tuple[_State, None]:
+        return _split_depth(problem, method, depth, state), None
+
+    state, _ = lax.scan(split_depth, _root_state(problem, max_depth), jnp.arange(max_depth, dtype=jnp.int32))
 
     feature, cut, missing_right, is_split, _ = state.heap.T[:_N_FIELDS]
     # Entries that the tree never reached are all zeros.
@@ -146,7 +149,9 @@ def _split_depth(problem: Problem, method: _HistogramMethod, depth: Array, state
     histograms = method(depth, state)
     scale = histograms.scale
     may_split = state.is_open & histograms.is_impure & problem.is_within_depth_limit(depth)
-    n_blocks = (n_parents + block - 1) // block * problem.is_within_depth_limit(depth)
+    # A loop of unknown length would make a GPU wait for the host.
+    is_one_block = 2 * block == width and not tuned_for_cpu()
+    n_blocks = 1 if is_one_block else (n_parents + block - 1) // block * problem.is_within_depth_limit(depth)
     discards_sums = (depth + 1 == problem.max_depth) & (not problem.is_oblivious)
 
     def children_of(parents: Array) -> tuple[Array, Array]:
@@ -177,8 +182,14 @@ def _split_depth(problem: Problem, method: _HistogramMethod, depth: Array, state
         splits = search(prefix_sums, squares, scale_of(nodes), take(state.seeds, nodes), allowed_sets)
         return sums, put(found, nodes, _records(problem, splits, take(may_split, nodes)), exists)
 
+    def search_blocks(found: Array) -> tuple[Array, Array]:
+        if is_one_block:
+            return search_block(jnp.int32(0), (state.sums, found))
+        searched: tuple[Array, Array] = lax.fori_loop(jnp.int32(0), n_blocks, search_block, (state.sums, found))
+        return searched
+
     if problem.is_oblivious:
-        sums, gains = lax.fori_loop(jnp.int32(0), n_blocks, search_block, (state.sums, oblivious.no_gains(problem)))
+        sums, gains = search_blocks(oblivious.no_gains(problem))
         node = jnp.arange(width, dtype=jnp.int32)
         is_heavier = jnp.minimum(node // n_parents, 1)
         parent = node % n_parents
@@ -189,8 +200,7 @@ def _split_depth(problem: Problem, method: _HistogramMethod, depth: Array, state
         splits = oblivious.shared_split(problem, gains, sums_of, scale, may_split, state.seeds[0], state.allowed_sets)
         records = _records(problem, splits, may_split)
     else:
-        all_leaves = jnp.tile(_leaf_record(problem), (width, 1))
-        sums, records = lax.fori_loop(jnp.int32(0), n_blocks, search_block, (state.sums, all_leaves))
+        sums, records = search_blocks(jnp.tile(_leaf_record(problem), (width, 1)))
     return _descend(problem, state._replace(sums=sums), depth, records)
 
 
@@ -296,12 +306,9 @@ def _parent_sums(sums: Array, index: Array, depth: Array, block: int) -> Array:
     """The sums of a block of parents, from where the previous depth left them."""
     n_parents = _n_parents(depth)
     side, earlier = jnp.divmod(index, jnp.maximum(n_parents // 2 // block, 1))
-
-    def merged() -> Array:
-        """Near the root, the heavier children fit into the unused slots after the lighter ones."""
-        return sums[0, 0] + jnp.roll(sums[0, 1], n_parents // 2, -1)
-
-    return lax.cond((n_parents > 1) & (n_parents <= block), merged, lambda: sums[earlier, side])
+    # Near the root, the heavier children fit into the unused slots after the lighter ones.
+    merged = sums[0, 0] + jnp.roll(sums[0, 1], n_parents // 2, -1)
+    return jnp.where((n_parents > 1) & (n_parents <= block), merged, sums[earlier, side])
 
 
 def _histograms_from_rows(problem: Problem, depth: Array, state: _State) -> _Histograms:

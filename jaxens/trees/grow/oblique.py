@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxens.core import loops
 from jaxens.core.numerics.arrays import divide, put, take, take_cells
 from jaxens.core.pytree import PyTree
 from jaxens.trees import randomness
@@ -202,7 +203,7 @@ def _conjugate_gradients(matvec: Callable[[Array], Array], right_side: Array) ->
         return (count < _MAX_ITERATIONS) & is_unconverged(residual).any()
 
     start = jnp.int32(0), jnp.zeros_like(right_side), right_side, right_side
-    _, solution, _, _ = lax.while_loop(should_continue, step, start)
+    _, solution, _, _ = loops.while_loop(should_continue, step, start, steps_per_test=4)
     return solution
 
 
