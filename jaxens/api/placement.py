@@ -25,16 +25,22 @@ def find_layout(X: Any, mesh: Mesh | None = None) -> Layout | None:
     if mesh is not None:
         if not isinstance(mesh, Mesh):
             raise TypeError(f"mesh must be a jax.sharding.Mesh, such as jax.make_mesh((4,), ('rows',)), got {mesh!r}")
-        if MEMBERS_AXIS in mesh.axis_names and len(mesh.axis_names) > 1:
-            raise ValueError(f"a mesh divides either the members or the rows, but has the axes {mesh.axis_names}")
-        return Layout(_as_auto(mesh), mesh.axis_names, "members" if MEMBERS_AXIS in mesh.axis_names else "rows")
+        if mesh.axis_names == (MEMBERS_AXIS,):
+            return Layout(_as_auto(mesh), mesh.axis_names, "members", MEMBERS_AXIS)
+        return _row_layout(mesh, tuple(axis for axis in mesh.axis_names if axis != MEMBERS_AXIS))
     sharding = _sharding_of(X)
     if sharding is None or len(sharding.spec) == 0:
         return None
     row_axes = sharding.spec[0]
     if not row_axes:
         return None
-    return Layout(_as_auto(sharding.mesh), row_axes if isinstance(row_axes, tuple) else (row_axes,), "rows")
+    return _row_layout(sharding.mesh, row_axes if isinstance(row_axes, tuple) else (row_axes,))
+
+
+def _row_layout(mesh: Any, row_axes: tuple[str, ...]) -> Layout:
+    """An axis named "members" divides the members too, unless the user has sharded the rows along it."""
+    divides_members = mesh.shape.get(MEMBERS_AXIS, 1) > 1 and MEMBERS_AXIS not in row_axes
+    return Layout(_as_auto(mesh), row_axes, "rows", MEMBERS_AXIS if divides_members else None)
 
 
 def run_on(layout: Layout | None, fn: Callable[..., PyTree], *arguments: PyTree, by_rows: bool = False) -> PyTree:

@@ -1,4 +1,4 @@
-"""Spreading a fit's rows, or its members, over a mesh of devices.
+"""Spreading a fit's rows and its members over a mesh of devices.
 
 XLA partitions the program, so code that knows nothing of meshes stays correct. Where it would gather `X`, a function
 runs `on_shards` and combines its sums by hand.
@@ -20,11 +20,15 @@ from jaxens.core.pytree import PyTree
 
 
 class Layout(NamedTuple):
-    """What the `axes` of an Auto mesh divide. Inside `on_shards` that is `"shard"`: arrays hold one device's rows."""
+    """What the `axes` of an Auto mesh divide. Inside `on_shards` that is `"shard"`: arrays hold one device's rows.
+
+    `member_axis` is the axis along which `by_member` divides members, if any. Beside row axes, it is not among `axes`.
+    """
 
     mesh: Mesh | AbstractMesh
     axes: tuple[str, ...]
     divides: Literal["rows", "members", "shard"]
+    member_axis: str | None = None
 
     @property
     def n_shards(self) -> int:
@@ -67,6 +71,13 @@ def spread_rows(rows: PyTree) -> PyTree:
     return jax.tree.map(spread, rows)
 
 
+def gather_rows(rows: PyTree, n_padding: int) -> PyTree:
+    """Arrays whole on every device, without the rows that `spread_rows` added. Only for a few numbers a row."""
+    if (layout := layout_of("rows")) is None:
+        return rows
+    return jax.tree.map(lambda array: layout.place(array, whole=True)[: len(array) - n_padding], rows)
+
+
 def on_shards(fn: Callable[..., tuple[PyTree, PyTree]], rows: PyTree, *shared: PyTree) -> tuple[PyTree, PyTree]:
     """`fn(rows, *shared)` on each device's rows. It gives arrays over those rows, and arrays that all devices agree on.
 
@@ -75,7 +86,7 @@ def on_shards(fn: Callable[..., tuple[PyTree, PyTree]], rows: PyTree, *shared: P
     layout = layout_of("rows")
     if layout is None or len(jax.tree.leaves(rows)[0]) % layout.n_shards:
         return fn(rows, *shared)
-    return _manually(fn, layout, layout._replace(divides="shard"), rows, shared)
+    return _manually(fn, layout, Layout(layout.mesh, layout.axes, "shard"), rows, shared)
 
 
 def by_row(fn: Callable[..., PyTree], rows: PyTree, *shared: PyTree) -> PyTree:
@@ -84,12 +95,36 @@ def by_row(fn: Callable[..., PyTree], rows: PyTree, *shared: PyTree) -> PyTree:
 
 
 def by_member(fn: Callable[..., PyTree], indices: Array, *shared: PyTree) -> PyTree:
-    """`fn(*shared, indices)` for a function that treats members independently."""
-    if (layout := layout_of("members")) is None:
+    """`fn(*shared, indices)` for a function that treats members independently.
+
+    Each device gets a share of the `indices`. Any rows stay divided, and the members of a member are not divided again.
+    """
+    layout: Layout | None = current_layout.value
+    if layout is None or layout.member_axis is None:
         return fn(*shared, indices)
-    padded = jnp.pad(indices, (0, -len(indices) % layout.n_shards), mode="edge")
-    stacks = _manually(lambda own, *shared: (fn(*shared, own), None), layout, None, padded, shared)[0]
+    padded = jnp.pad(indices, (0, -len(indices) % layout.mesh.shape[layout.member_axis]), mode="edge")
+    if layout.divides == "members":
+        stacks = _manually(lambda own, *shared: (fn(*shared, own), None), layout, None, padded, shared)[0]
+    else:
+        stacks = _in_lockstep(partial(fn, *shared), layout, layout.member_axis, padded)
     return jax.tree.map(lambda leaf: leaf[: len(indices)], stacks)
+
+
+def _in_lockstep(fn: Callable[[Array], PyTree], layout: Layout, axis: str, indices: Array) -> PyTree:
+    """`fn` of an equal share of `indices` at each position on `axis`, while XLA partitions the rows along the others.
+
+    Under `vmap`, all shares run a loop equally often. Under a `shard_map` of this axis alone they would not, and would
+    deadlock: XLA shifts rows between neighbours by a collective permute, which on a CPU waits for the whole mesh.
+    """
+
+    def divided(stack: Array) -> Array:
+        spec = PartitionSpec(axis, *[PartitionSpec.UNCONSTRAINED] * (stack.ndim - 1))
+        return lax.with_sharding_constraint(stack, NamedSharding(layout.mesh, spec))
+
+    shares = divided(indices.reshape(layout.mesh.shape[axis], -1))
+    with current_layout(layout._replace(member_axis=None)):
+        stacks = jax.vmap(fn, spmd_axis_name=axis)(shares)
+    return jax.tree.map(lambda stack: divided(stack).reshape(len(indices), *stack.shape[2:]), stacks)
 
 
 def varying_like(values: PyTree, others: PyTree) -> PyTree:

@@ -48,6 +48,7 @@ class Committee(Learner, Ensemble):
             honours_offset=shared.honours_offset,
             honours_curvature=True,
             allows_shifts=shared.allows_shifts,
+            shards_rows=shared.shards_rows,
             ignores_padding=shared.ignores_padding,
         )
 

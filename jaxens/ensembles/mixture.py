@@ -14,9 +14,10 @@ from jaxens.core.composite import Composite, Composition
 from jaxens.core.constraints import Constraints, MayUndoConstraints, is_named
 from jaxens.core.data import Data
 from jaxens.core.interfaces import Gated
-from jaxens.core.learner import Learner, prepare
+from jaxens.core.learner import Learner, predict_by_row, prepare
 from jaxens.core.likelihood import as_likelihood
 from jaxens.core.loss import Loss, losses_of_predictions
+from jaxens.core.mesh import by_row, fetch_rows
 from jaxens.core.numerics.arrays import divide, matmul, take, true_positions
 from jaxens.core.numerics.scaling import Scaler
 from jaxens.core.numerics.sums import unfused, weighted_mean_or_zero
@@ -82,7 +83,8 @@ class MixtureOfExperts(Committee, SteppedLearner, Gated, Composite, MayUndoConst
     def capabilities(self) -> Capabilities:
         experts = super().capabilities
         allows_shifts = experts.allows_shifts and self.gate.capabilities.allows_shifts
-        return experts.replace(allows_shifts=allows_shifts, ignores_padding=False)
+        shards_rows = experts.shards_rows and self.gate.capabilities.shards_rows
+        return experts.replace(allows_shifts=allows_shifts, shards_rows=shards_rows, ignores_padding=False)
 
     def prepare(self, data: Data) -> list[PyTree]:
         """An entry for each batch of experts, and then one for the gate."""
@@ -138,7 +140,10 @@ class MixtureOfExperts(Committee, SteppedLearner, Gated, Composite, MayUndoConst
             refitting = self.replace(gate=Refitting(self.gate, state.gate))
             return refitting._em_round(key, nothing_prepared, data, loss, state.responsibilities, state.experts)
 
-        predictions, priors = self.predict_members(params, data.X), self.predict_gate(params, data.X).T
+        predictions, priors = (
+            self._predict_by_row(params.members, data.X),
+            predict_by_row(self.gate, params.gate, data.X).T,
+        )
         initial, _ = self._e_step(params.members, params.gate, predictions, priors, data, loss)
         final, log_likelihood = lax.scan(jax.checkpoint(em_round, prevent_cse=False), initial, length=self.n_rounds)
         return FittedMixture(final.experts, final.gate, log_likelihood, loss)
@@ -176,7 +181,7 @@ class MixtureOfExperts(Committee, SteppedLearner, Gated, Composite, MayUndoConst
         noise = _noise_scales(losses, weights, shares)
 
         def log_joint_of(rows: Data, losses: Array) -> Array:
-            log_priors = jnp.log(jnp.maximum(self.gate.predict(gate, rows.X).T, _MIN_RESPONSIBILITY))
+            log_priors = jnp.log(jnp.maximum(predict_by_row(self.gate, gate, rows.X).T, _MIN_RESPONSIBILITY))
             noise_exponent, n_averaged = as_likelihood(loss).noise_exponent, as_likelihood(loss)._n_averaged
             return log_priors - (
                 n_averaged * losses if noise_exponent is None else noise_exponent * (losses / noise + jnp.log(noise))
@@ -186,11 +191,19 @@ class MixtureOfExperts(Committee, SteppedLearner, Gated, Composite, MayUndoConst
         responsibilities = [_posteriors(log_joint, weights)]
         if (validation := data.validation) is not None:
             # An expert that stops early must be judged on its own share of these rows.
-            validation_losses = _expert_losses(loss, self.map_members(experts, validation.X), validation)
+            validation_losses = _expert_losses(loss, self._predict_by_row(experts, validation.X), validation)
             responsibilities.append(_posteriors(log_joint_of(validation, validation_losses), validation.weights))
 
         log_likelihood = weighted_mean_or_zero(jax.nn.logsumexp(log_joint, axis=0), weights)
         return _EmState(experts, gate, responsibilities), log_likelihood
+
+    def _predict_by_row(self, experts: Members, X: Array) -> Array:
+        """`map_members`, on each device's own rows if they are sharded."""
+
+        def rows_first(mixture: MixtureOfExperts, experts: Members, X: Array) -> Array:
+            return mixture.map_members(experts, X).swapaxes(0, 1)
+
+        return by_row(rows_first, X, self, experts).swapaxes(0, 1)
 
     def _gate_data(self, data: Data, responsibilities: Array) -> Data:
         """Soft labels for any learner: a copy of each row for each expert, with that class and its responsibility."""
@@ -203,6 +216,7 @@ class MixtureOfExperts(Committee, SteppedLearner, Gated, Composite, MayUndoConst
             weights=(responsibilities * data.weights[None]).T.ravel(),
             groups=jnp.repeat(groups, n_experts),
             kinds=data.kinds,
+            n_padding=n_experts * data.n_padding,
             _counts=None if data._counts is None else jnp.repeat(data._counts, n_experts),
         )
 
@@ -269,6 +283,6 @@ def _soft_kmeans(key: Array, data: Data, n_clusters: int) -> list[Array]:
     drawn_rows, n_drawn = true_positions(is_drawn, n_clusters)
     # If there are fewer rows than clusters, some are used again.
     initial_rows = take(drawn_rows, jnp.arange(n_clusters) % jnp.maximum(n_drawn, 1))
-    centres = lax.fori_loop(0, _KMEANS_ITERATIONS, update_centres, take(features, initial_rows))
+    centres = lax.fori_loop(0, _KMEANS_ITERATIONS, update_centres, fetch_rows(features, initial_rows))
     held_out = [] if data.validation is None else [scaler.features(lax.stop_gradient(data.validation.X))]
     return [responsibilities_of(each, centres, _INITIAL_INVERSE_TEMPERATURE) for each in (features, *held_out)]

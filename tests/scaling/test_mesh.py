@@ -130,8 +130,12 @@ def test_no_device_is_sent_an_array_of_more_than_one_number_a_row(name):
 @pytest.mark.parametrize(
     ("learner", "y", "mesh", "message"),
     [
-        (je.stacking([ridge]), Y, lambda: mesh_of("rows"), "cannot be fitted to sharded rows"),
-        (BOOSTER, Y, lambda: mesh_of("rows", "members"), "either the members or the rows"),
+        (je.stacking([ridge, je.neighbors()]), Y, lambda: mesh_of("rows"), "cannot be fitted to sharded rows"),
+        (je.stacking([ridge], meta=je.neighbors()), Y, lambda: mesh_of("rows"), "cannot be fitted to sharded rows"),
+        (je.mixture_of_experts([ridge] * 2, gate=je.neighbors()), Y, lambda: mesh_of("rows"), "to sharded rows"),
+        (je.oblique_tree(), Y, lambda: mesh_of("rows", "members"), "cannot be fitted to sharded rows"),
+        (je.cross_fit(ridge, folds=np.arange(204) % 2), Y, lambda: mesh_of("rows"), "there are 203 rows"),
+        (je.cross_fit(ridge, folds=204), Y, lambda: mesh_of("rows"), "needs at least 204 rows, got 203"),
         (BOOSTER, Y, lambda: "rows", "must be a jax.sharding.Mesh"),
         (BOOSTER, np.where(np.arange(203) == 150, np.nan, Y), lambda: mesh_of("rows"), "row 150"),
     ],

@@ -6,6 +6,7 @@ from jax import Array
 
 from jaxens.core.data import Data
 from jaxens.core.loss import Loss
+from jaxens.core.mesh import divides_rows
 from jaxens.core.numerics.arrays import take_rows, true_positions
 from jaxens.core.pytree import PyTree
 from jaxens.ensembles.committee import Members
@@ -62,9 +63,9 @@ def _has_small_folds(data: Data, loss: Loss, n_folds: int) -> Array:
 
 
 def _test_rows(data: Data, loss: Loss, weights: Array, n_folds: int) -> Data:
-    """A test fold as validation rows, which are gathered if their number has a bound."""
-    rows = Data(data.X, data.y, weights, data.curvature, data.offset, data.groups)
-    if data.groups is None and not loss.traits.couples_rows:
+    """A test fold as validation rows, which are gathered if their number has a bound and they are on one device."""
+    rows = Data(data.X, data.y, weights, data.curvature, data.offset, data.groups, n_padding=data.n_padding)
+    if data.groups is None and not loss.traits.couples_rows and not divides_rows():
         capacity = -(-len(weights) // n_folds)
         positions, n_rows = true_positions(weights > 0, capacity)
         exists = jnp.arange(capacity) < n_rows

@@ -13,6 +13,7 @@ from jaxens.core.data import Data
 from jaxens.core.factory import factory
 from jaxens.core.learner import Learner, checked_learner, warn_if_weights_are_small
 from jaxens.core.loss import ClassificationLoss, Loss
+from jaxens.core.mesh import current_layout, gather_rows
 from jaxens.core.numerics.sums import total, weighted_mean_or_zero
 from jaxens.core.pytree import PyTree, Struct, format_call
 from jaxens.core.refitting import check_capacity, with_last_repeated
@@ -162,21 +163,25 @@ class Isotonic(MetaLearner):
         first_target = jax.tree.map(lambda leaf: leaf[0], data.y)
         if loss.statistic(first_target) is None:
             raise ValueError(f'method="isotonic" needs a loss whose predictions are means or probabilities, not {loss}')
-        # Both have shape (scores, rows).
-        targets = jnp.asarray(jax.vmap(loss.statistic)(data.y)).reshape(len(data.X), -1).T
-        predictions = jnp.asarray(data.X).reshape(len(data.X), -1).T
-        weights = data.weights_with_curvature()
+        # Both have shape (rows, scores).
+        targets = jnp.asarray(jax.vmap(loss.statistic)(data.y)).reshape(len(data.X), -1)
+        predictions = jnp.asarray(data.X).reshape(len(data.X), -1)
+        # The sort needs all the rows, so every device of a mesh does the whole regression.
+        predictions, targets, weights = gather_rows(
+            (predictions, targets, data.weights_with_curvature()), data.n_padding
+        )
 
         def fit_one_score(x_and_y: tuple[Array, Array]) -> tuple[Array, Array]:
             x, y = x_and_y
             return isotonic_regression(x, y, weights)
 
-        knots, values = lax.map(fit_one_score, (predictions, targets))
+        with current_layout(None):
+            knots, values = lax.map(fit_one_score, (predictions.T, targets.T))
         return FittedIsotonic(knots, jnp.where(jnp.isfinite(knots).all(), values, jnp.nan), loss)
 
     def _refit(self, key: Array, params: FittedIsotonic, data: Data, loss: Loss) -> FittedIsotonic:
         capacity = params.knots.shape[1]
-        check_capacity("isotonic calibration", len(data.X), capacity)
+        check_capacity("isotonic calibration", len(data.X) - data.n_padding, capacity)
         fitted = self.fit(key, None, data, loss)
         knots, values = (with_last_repeated(each, capacity, axis=1) for each in (fitted.knots, fitted.values))
         return FittedIsotonic(knots, values, loss)

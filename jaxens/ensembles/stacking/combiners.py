@@ -36,7 +36,9 @@ class MetaLearner(Learner):
 
     @property
     def capabilities(self) -> Capabilities:
-        return Capabilities(combines_members=True, honours_offset=True, honours_curvature=True, ignores_padding=True)
+        return Capabilities(
+            combines_members=True, honours_offset=True, honours_curvature=True, shards_rows=True, ignores_padding=True
+        )
 
 
 class Combiner(MetaLearner):

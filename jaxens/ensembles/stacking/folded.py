@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxens.core import settings
+from jaxens.core import checks, settings
 from jaxens.core.blocks import map_in_blocks
 from jaxens.core.checks import ArrayLike
 from jaxens.core.constraints import Constraints, MayUndoConstraints
@@ -17,7 +17,7 @@ from jaxens.core.data import Data, warn_if_validation_is_stale
 from jaxens.core.interfaces import CrossValidated
 from jaxens.core.learner import prepare
 from jaxens.core.loss import Loss, add_offset
-from jaxens.core.mesh import by_member
+from jaxens.core.mesh import by_member, by_row, fetch_rows, gather_rows
 from jaxens.core.numerics.arrays import per_row
 from jaxens.core.programs import bounded_jit
 from jaxens.core.pytree import PyTree, is_built_in, static
@@ -120,8 +120,8 @@ class Folded(Committee, SteppedLearner, CrossValidated, MayUndoConstraints):
             return FoldState(key, Folds(train=all_rows, test=all_rows[:0]))
         if isinstance(scheme, GroupKfold) and data.groups is None:
             raise ValueError(f"{scheme} needs groups")
-        if len(data.X) < scheme.min_units:
-            raise ValueError(f"{scheme} needs at least {scheme.min_units} rows, got {len(data.X)}")
+        if (n_rows := len(data.X) - data.n_padding) < scheme.min_units:
+            raise ValueError(f"{scheme} needs at least {scheme.min_units} rows, got {n_rows}")
         train, test = _divide(self._extra_key(key, _SPLIT_KEY), scheme, data, loss)
         # A fold with no rows to train on predicts none.
         test = jnp.where(train.any(axis=1, keepdims=True), test, 0)
@@ -164,7 +164,7 @@ class Folded(Committee, SteppedLearner, CrossValidated, MayUndoConstraints):
 
         validation = None
         if data.validation is not None:
-            validation = data.validation.map_features(lambda X: self.member_features(fits, X))
+            validation = data.validation.map_features(lambda X: by_row(Folded.member_features, X, self, fits))
         if len(test) == 0:
             assert validation is not None and data.validation is not None
             held_out = validation
@@ -175,9 +175,8 @@ class Folded(Committee, SteppedLearner, CrossValidated, MayUndoConstraints):
 
         with_offset = jax.vmap(partial(add_offset, loss), in_axes=(1, None), out_axes=1)(held_out.X, held_out.offset)
         is_held_out = held_out.weights > 0
-        fits = fits.replace(
-            held_out=jnp.where(per_row(is_held_out, with_offset), with_offset, jnp.nan), n_held_out=is_held_out.sum()
-        )
+        recorded = jnp.where(per_row(is_held_out, with_offset), with_offset, jnp.nan)
+        fits = fits.replace(held_out=gather_rows(recorded, held_out.n_padding), n_held_out=is_held_out.sum())
         return self.params_from_folds(self.meta_key(state.key), fits, held_out, data, loss)
 
     def refit_folds(self, key: Array, fits: FoldFits, data: Data, loss: Loss) -> FoldFits:
@@ -235,8 +234,8 @@ class Folded(Committee, SteppedLearner, CrossValidated, MayUndoConstraints):
     def check_folds(self, fits: FoldFits, data: Data) -> None:
         """Raise if a group spans folds, or if no row was held out."""
         if isinstance(self.scheme, FoldIds) and data.groups is not None:
-            has_weight = np.asarray(data.weights) > 0
-            group_fold_pairs = np.unique(np.c_[data.groups, self.scheme.ids][has_weight], axis=0)
+            groups, weights = map(np.asarray, gather_rows((data.groups, data.weights), data.n_padding))
+            group_fold_pairs = np.unique(np.c_[groups, self.scheme.ids][weights > 0], axis=0)
             n_groups = len(np.unique(group_fold_pairs[:, 0]))
             if len(group_fold_pairs) > n_groups:
                 raise ValueError("folds puts rows of one group in different folds, where they would predict each other")
@@ -255,6 +254,9 @@ def _divide(key: Array, scheme: FoldScheme, data: Data, loss: Loss) -> Folds:
     """The scheme's folds, with the classes or events as strata where it takes any."""
     if isinstance(scheme, Holdout):
         return as_fold(draw_holdout(key, scheme.fraction, data, loss), data)
+    if isinstance(scheme, FoldIds) and data.n_padding:
+        ids = checks.column("folds", scheme.ids, len(data.X) - data.n_padding)
+        scheme = scheme.replace(ids=jnp.pad(ids, (0, data.n_padding), constant_values=-1))
     strata = stratum_codes(data, loss, str(scheme)) if isinstance(scheme, StratifiedKfold) else None
     return scheme.divide(key, Units.of(data.weights, data.groups), strata)
 
@@ -265,12 +267,17 @@ def _gather_out_of_fold(data: Data, predictions: Array, test: Array) -> tuple[Da
     `predictions` has shape (steps, members, rows, ...), and `test` has the weights (folds, rows).
     """
     weights = test.sum(axis=0)
+    # Masks in place of indexing leave sharded rows where they are.
+    is_tested = jnp.arange(len(predictions))[:, None, None] == test.argmax(axis=0)[None, None]
+    out_of_fold = jnp.where(per_row(is_tested, predictions), predictions, 0).sum(axis=0).swapaxes(0, 1)
+
+    def fill(leaf: Array, filler: Array) -> Array:
+        return jnp.where(per_row(weights > 0, leaf), leaf, filler)
+
     # A row that was never held out becomes a copy of one that was, since rows of weight 0 must hold valid values.
-    rows = jnp.where(weights > 0, jnp.arange(len(weights)), weights.argmax())
-    gathered = jax.tree.map(lambda leaf: leaf[rows], data.replace(validation=None, kinds=None))
-    gathered = gathered.replace(weights=weights, validation=data.validation, kinds=data.kinds)
-    test_folds = test.argmax(axis=0)[rows]
-    return gathered, predictions[test_folds, :, rows]
+    rows = data.replace(validation=None, kinds=None), out_of_fold
+    filled, out_of_fold = jax.tree.map(fill, rows, fetch_rows(rows, weights.argmax()[None]))
+    return filled.replace(weights=weights, validation=data.validation, kinds=data.kinds), out_of_fold
 
 
 def fold_settings(folds: FoldsLike | None) -> tuple[FoldScheme | None, int | None]:

@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxens.core.data import Data
 from jaxens.core.factory import factory
 from jaxens.core.learner import Learner
+from jaxens.core.loops import while_loop
 from jaxens.core.loss import Loss
 from jaxens.core.numerics.arrays import divide, matmul
 from jaxens.core.solvers import newton
@@ -100,7 +101,7 @@ def _minimize_quadratic_on_simplex(start: Array, gradient: Array, hessian: Array
         return (state.iteration < 100 * len(start)) & (state.last_step > jnp.finfo(start.dtype).eps / 16)
 
     initial = _DescentState(jnp.int32(0), start, gradient, last_step=jnp.ones((), start.dtype))
-    return lax.while_loop(should_continue, move_weight, initial).weights
+    return while_loop(should_continue, move_weight, initial, steps_per_test=16).weights
 
 
 @factory

@@ -1,5 +1,6 @@
 """Stacking: a meta-learner that is fitted to its members' out-of-fold predictions."""
 
+import math
 from collections.abc import Sequence
 from operator import itemgetter
 
@@ -59,6 +60,7 @@ class Stacking(Folded, Composite):
         return members.replace(
             honours_offset=members.honours_offset and meta.honours_offset,
             allows_shifts=members.allows_shifts and (is_plain_blend or meta.allows_shifts),
+            shards_rows=members.shards_rows and meta.shards_rows,
             ignores_padding=members.ignores_padding and meta.ignores_padding,
         )
 
@@ -126,7 +128,7 @@ class Stacking(Folded, Composite):
             validation = held_out.validation.replace(X=features)
         meta_data = held_out.replace(X=self._meta_features(held_out.X, data.X, loss), validation=validation)
         if self.passthrough and data.kinds is not None:
-            n_prediction_columns = held_out.X[0].size
+            n_prediction_columns = math.prod(held_out.X.shape[1:])
             meta_data = meta_data.replace(kinds=data.kinds.with_numeric_before(n_prediction_columns))
         return meta_data
 
