@@ -34,6 +34,7 @@ from jaxens.learners.column_rules import (
     monotone_signs,
 )
 from jaxens.learners.leaves import LeafLearner, check_leaf_values, class_frequencies, fit_leaves, refit_leaves
+from jaxens.trees import fixed_point
 from jaxens.trees.binning import Bins, bin_features
 from jaxens.trees.constraints import MAX_MONOTONE_DEPTH, enforce_monotone
 from jaxens.trees.grow.dispatch import grow
@@ -44,7 +45,7 @@ from jaxens.trees.level_noise import FREE_LEVELS, level_penalty
 from jaxens.trees.nodes import FittedTree
 from jaxens.trees.predict import find_binned_leaves, find_leaves
 from jaxens.trees.predict_by_column import ColumnPredictor, heap_predictor
-from jaxens.trees.problem import MAX_ROWS, Categories, Problem, has_fixed_targets
+from jaxens.trees.problem import Categories, Problem, has_fixed_targets
 
 _MAX_FEATURES = 2**20
 # Below this a loop over the trees costs more than their work.
@@ -270,8 +271,15 @@ def _add_in_kernel(_: Tree, trees: FittedTree, factors: Array, start: Array, X: 
 def check_feature_matrix(X: Array) -> None:
     if X.ndim != 2:
         raise ValueError(f"a tree needs X of shape (rows, columns), got {X.shape}")
-    if X.shape[0] > MAX_ROWS or X.shape[1] > _MAX_FEATURES:
-        raise ValueError(f"a tree takes at most {MAX_ROWS:,} rows and {_MAX_FEATURES:,} columns, got {X.shape}")
+    if X.shape[1] > _MAX_FEATURES:
+        raise ValueError(f"a tree takes at most {_MAX_FEATURES:,} columns, got {X.shape}")
+    layout = layout_of("rows")
+    n_shards = 1 if layout is None or X.shape[0] % layout.n_shards else layout.n_shards
+    if X.shape[0] > min(n_shards * fixed_point.MAX_ROWS, fixed_point.MAX_ROWS_ON_A_MESH):
+        raise ValueError(
+            f"a tree takes at most {fixed_point.MAX_ROWS:,} rows on each device of a mesh, and "
+            f"{fixed_point.MAX_ROWS_ON_A_MESH:,} in all, but got {X.shape[0]:,} on {n_shards}"
+        )
 
 
 def fields_of(cls: Any, learner: Learner) -> dict[str, Any]:

@@ -11,10 +11,11 @@ from jaxens.core.blocks import map_in_blocks
 from jaxens.core.kinds import Kinds
 from jaxens.core.mesh import divides_rows, on_shards
 from jaxens.core.numerics.arrays import count_below, next_power_of_two, take_cells
-from jaxens.core.numerics.sums import fixed_point_unit, total
+from jaxens.core.numerics.sums import total
 from jaxens.core.programs import bounded_jit
 from jaxens.core.pytree import Struct, is_traced, static
 from jaxens.trees.edges import shared_edges
+from jaxens.trees.fixed_point import extra_bits, fixed_point_units
 from jaxens.trees.kernels import calls
 from jaxens.trees.kernels.library import warn_if_absent
 from jaxens.trees.kernels.primitive import expects_kernels, run_kernel
@@ -100,11 +101,24 @@ def bin_features(X: Array, weights: Array, n_bins: int, kinds: Kinds | None = No
 @bounded_jit
 def _bin_columns(X: Array, weights: Array, binning: Binning) -> Bins:
     X, weights = lax.stop_gradient((X, weights))
-    integer_weights = jnp.ceil(weights / fixed_point_unit(total(weights))).astype(jnp.int32)
     if divides_rows() or X.dtype.itemsize < 4:
-        return Bins(*on_shards(_bin_rows, (X, integer_weights), binning))
+        return Bins(*on_shards(_bin_shard, (X, weights), binning))
+    integer_weights, _ = _integer_weights(weights)
     bins: Bins = run_kernel(bin_in_kernel, bin_in_jax, X, integer_weights, binning)
     return bins if expects_kernels() else bins.with_codes(bins.codes)
+
+
+def _integer_weights(weights: Array) -> tuple[Array, Array | int]:
+    """Weights whose sum on a device fits in int32, and the bits to drop so that the sum over all devices does."""
+    unit, device_unit = fixed_point_units(total(weights), len(weights))
+    if device_unit is None:
+        return jnp.ceil(weights / unit).astype(jnp.int32), 0
+    return jnp.ceil(weights / device_unit).astype(jnp.int32), extra_bits(unit, device_unit)
+
+
+def _bin_shard(rows: tuple[Array, Array], binning: Binning) -> tuple[Array, Array]:
+    X, weights = rows
+    return _bin_rows(X, binning, *_integer_weights(weights))
 
 
 @bounded_jit
@@ -117,20 +131,22 @@ def bin_in_kernel(X: Array, integer_weights: Array, binning: Binning, n_threads:
 
 
 def bin_in_jax(X: Array, integer_weights: Array, binning: Binning) -> Bins:
-    codes, upper = _bin_rows((X, integer_weights), binning)
+    codes, upper = _bin_rows(X, binning, integer_weights)
     return Bins(codes, upper, codes.T, codes.max(0).astype(jnp.int32) + 1)
 
 
-def _bin_rows(rows: tuple[Array, Array], binning: Binning) -> tuple[Array, Array]:
-    """`Bins.codes` and `Bins.upper`, from `X` and the integer weights."""
-    X, integer_weights = rows
-    codes, upper = map_in_blocks(partial(_bin_column, binning, integer_weights), (X.T, binning.n_levels), 64 * len(X))
+def _bin_rows(X: Array, binning: Binning, integer_weights: Array, n_extra_bits: Array | int = 0) -> tuple[Array, Array]:
+    """`Bins.codes` and `Bins.upper`."""
+    bin_column = partial(_bin_column, binning, integer_weights, n_extra_bits)
+    codes, upper = map_in_blocks(bin_column, (X.T, binning.n_levels), 64 * len(X))
     return codes.T, upper
 
 
-def _bin_column(binning: Binning, integer_weights: Array, column: tuple[Array, Array | None]) -> tuple[Array, Array]:
+def _bin_column(
+    binning: Binning, integer_weights: Array, n_extra_bits: Array | int, column: tuple[Array, Array | None]
+) -> tuple[Array, Array]:
     x, n_levels = column
-    edges = shared_edges(x, integer_weights, binning.n_bins)
+    edges = shared_edges(x, integer_weights, binning.n_bins, n_extra_bits)
     codes = jnp.where(jnp.isnan(x), MISSING, 1 + count_below(edges, x))
     if n_levels is not None:
         codes = jnp.where(n_levels > 0, level_codes(x, n_levels), codes)

@@ -17,7 +17,8 @@ from jaxens.core.numerics.segments import sum_over_all
 from jaxens.core.numerics.sums import total
 from jaxens.trees import histogram, level_noise
 from jaxens.trees.binning import MISSING
-from jaxens.trees.problem import ChanceGains, Problem, Scale
+from jaxens.trees.fixed_point import Scale
+from jaxens.trees.problem import ChanceGains, Problem
 from jaxens.trees.split import TIE, Splits, unpenalized_gain
 
 # The sort key of a level that a node does not have, which is above all others.
@@ -187,7 +188,8 @@ class _Root(NamedTuple):
         empty = histogram.zeros(categories.n_levels + 1, len(categories.features), 1, problem.n_stats)
         sums = histogram.accumulate(empty, codes, jnp.zeros(problem.n_rows, jnp.int32), stats)
         squares = total(level_noise.row_squares(problem, stats))
-        return cls(add_shards(sums).transpose(0, 3, 1, 2), add_shards(squares), scale)
+        level_sums = scale.rounded(scale.add_devices(sums.transpose(0, 3, 1, 2)), problem.first_target)
+        return cls(level_sums, scale.add_squares(squares), scale)
 
     def spread(self, problem: Problem) -> level_noise.LevelSpread:
         return level_noise.LevelSpread.of(problem, self.level_sums, self.squares, self.scale.weight)

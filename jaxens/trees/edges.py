@@ -21,8 +21,11 @@ class _Runs(NamedTuple):
     weights: Array
 
 
-def shared_edges(x: Array, weights: Array, n_bins: int) -> Array:
-    """`find_edges` for the rows of all devices, each of which sends a summary: its own much finer bins."""
+def shared_edges(x: Array, weights: Array, n_bins: int, n_extra_bits: Array | int) -> Array:
+    """`find_edges` for the rows of all devices, each of which sends a summary: its own much finer bins.
+
+    The summaries' weights lose `n_extra_bits`, so that their total fits in int32.
+    """
     if count_shards() == 1:
         return find_edges(x, weights, n_bins)
     size = min(max(_SUMMARY_SIZE, 8 * n_bins), max(len(x), 2))
@@ -30,6 +33,8 @@ def shared_edges(x: Array, weights: Array, n_bins: int) -> Array:
     cell = count_below(find_edges(x, weights, size), x)
     highest = jnp.full(size, -jnp.inf, x.dtype).at[cell].max(jnp.where(weights > 0, x, -jnp.inf))
     cell_weights = jnp.zeros(size, weights.dtype).at[cell].add(weights)
+    # Rounded up, so that no value vanishes.
+    cell_weights = -(-cell_weights >> n_extra_bits)
     return find_edges(join_shards(highest), join_shards(cell_weights), n_bins)
 
 

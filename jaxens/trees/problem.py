@@ -16,25 +16,10 @@ from jaxens.core.mesh import add_shards, count_shards
 from jaxens.core.numerics.arrays import divide, reduce_along
 from jaxens.core.numerics.derivatives import gradient
 from jaxens.core.numerics.segments import Row, SegmentSum, segment_means
-from jaxens.core.numerics.sums import fixed_point_unit, total, weighted
+from jaxens.core.numerics.sums import total, weighted
 from jaxens.core.pytree import PyTree, Struct, static
 from jaxens.trees.binning import Bins
-
-MAX_ROWS = 2**26
-"""A statistic's sum has 30 bits, so beyond this a row would get fewer than 3."""
-
-
-class Scale(NamedTuple):
-    """The fixed-point units: the real value of 1 in the integer sums of weights, of hessians and of targets."""
-
-    weight: Array
-    hessian: Array
-    target: Array
-
-    @classmethod
-    def of(cls, magnitudes: Array) -> "Scale":
-        """From weighted sums of `_magnitudes`, on a last axis."""
-        return cls(*jnp.moveaxis(fixed_point_unit(magnitudes), -1, 0))
+from jaxens.trees.fixed_point import Scale
 
 
 class NodeFit(NamedTuple):
@@ -177,7 +162,7 @@ class Problem(Struct):
     def shared_scale(self, targets: Array) -> Scale:
         """The root's scale, from `targets` (rows, scores)."""
         sums = [total(weighted(magnitude, self.weights)) for magnitude in _magnitudes(self.curvature, targets)]
-        return Scale.of(add_shards(jnp.stack(sums)))
+        return Scale.of(jnp.stack(sums), self.n_rows)
 
     def split_off_rows(self) -> tuple[PyTree, "Problem"]:
         """The arrays whose first axis is the rows, and the problem without them."""
@@ -266,6 +251,7 @@ class Problem(Struct):
 
     def quantize(self, weights: Array, curvature: Array | None, targets: Array, scale: Scale) -> Array:
         """Integer statistics (rows, n_stats). Weights round up, so that no row of positive weight vanishes."""
+        scale = scale.of_rows
         hessians = weights if curvature is None else weights * curvature
         columns = [jnp.ceil(weights / scale.weight)[:, None]]
         if curvature is not None:
@@ -279,10 +265,10 @@ def has_fixed_targets(loss: Loss, rows: Row) -> bool:
     return rows.offset is None and loss.statistic(jax.tree.map(lambda leaf: leaf[0], rows.y)) is not None
 
 
-def scale_and_impurity(magnitude_sums: Array) -> tuple[Scale, Array]:
-    """Each node's scale, and whether its targets differ, from weighted sums (nodes, 4) of `Problem.row_magnitudes`."""
-    scale = Scale.of(magnitude_sums[:, :3])
-    is_impure = magnitude_sums[:, 3] > 0
+def scale_and_impurity(problem: Problem, magnitude_sums: Array) -> tuple[Scale, Array]:
+    """Each node's scale, and whether its targets differ, from this device's weighted sums of `row_magnitudes`."""
+    scale = Scale.of(magnitude_sums[:, :3], problem.n_rows)
+    is_impure = add_shards(magnitude_sums[:, 3]) > 0
     return scale, is_impure
 
 

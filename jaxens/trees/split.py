@@ -7,7 +7,8 @@ from jax import Array
 
 from jaxens.core.numerics.arrays import reduce_along
 from jaxens.trees.binning import MISSING
-from jaxens.trees.problem import Problem, Scale
+from jaxens.trees.fixed_point import Scale
+from jaxens.trees.problem import Problem
 
 # Gains this close are a tie, settled by order: rounding must not choose between splits that are equally good.
 TIE = 1e-5

@@ -26,7 +26,8 @@ from jaxens.core.numerics.segments import Row, RowFunction
 from jaxens.core.numerics.sums import segment_totals, weighted
 from jaxens.core.pytree import PyTree, Struct, static
 from jaxens.trees import categorical, constraints, histogram, level_noise, randomness
-from jaxens.trees.problem import NodeFit, Problem, Scale, scale_and_impurity
+from jaxens.trees.fixed_point import Scale
+from jaxens.trees.problem import NodeFit, Problem, scale_and_impurity
 from jaxens.trees.split import (
     Candidates,
     Splits,
@@ -160,6 +161,9 @@ class Batch(Struct):
 
     def total(self, terms: Callable[[Chunk], Array]) -> Array:
         """Each node's weighted sum (nodes, length) of `terms(chunk)`, which is (entries, length)."""
+        return add_shards(self.total_on_device(terms))
+
+    def total_on_device(self, terms: Callable[[Chunk], Array]) -> Array:
         starts = self.starts_in_batch
 
         def of_chunk(index: Array | int) -> Array:
@@ -172,7 +176,8 @@ class Batch(Struct):
         if self.pairwise:
             return of_chunk(0)
         zeros = jnp.zeros_like(jax.eval_shape(of_chunk, 0))
-        return add_shards(self.fold(lambda index, sums: sums + of_chunk(index), zeros))
+        sums: Array = self.fold(lambda index, sums: sums + of_chunk(index), zeros)
+        return sums
 
     def segment_sum(self, fn: RowFunction, state: PyTree) -> Array:
         return self.total(lambda chunk: jax.vmap(fn)(take_rows(state, chunk.slot), self.rows(chunk)))
@@ -204,9 +209,9 @@ def search(batch: Batch, node_fit: NodeFit | None, allowed_sets: Array | None = 
         return problem.row_magnitudes(curvature, batch.targets(chunk, node_fit), take(first_targets, chunk.slot))
 
     if problem.tree_scale is None:
-        scale, is_impure = scale_and_impurity(batch.total(row_magnitudes))
+        scale, is_impure = scale_and_impurity(problem, batch.total_on_device(row_magnitudes))
     else:
-        scale = Scale(*(jnp.full(batch.n_slots, unit) for unit in problem.tree_scale))
+        scale = jax.tree.map(lambda unit: jnp.full(batch.n_slots, unit), problem.tree_scale)
         is_impure = nodes.size_on_all_shards > 0
     features, min_priority = _draw_features(problem, nodes)
 
@@ -275,12 +280,12 @@ def _histogram_candidates(
 
     empty = histogram.zeros(problem.bins.width, problem.n_drawn, batch.n_slots, problem.n_stats)
     by_bin, squares = batch.fold(add_chunk, (empty, jnp.zeros(batch.n_slots) if problem.discounts_levels else None))
-    prefix_sums = add_shards(histogram.prefix_sums(by_bin))
+    prefix_sums = scale.rounded(scale.add_devices(histogram.prefix_sums(by_bin)), problem.first_target)
     ranking = None
     if problem.categories is not None:
         drawn = features.T if problem.draws_features else None
         prefix_sums, ranking = categorical.rank_prefix_sums(problem, prefix_sums, scale.weight, drawn)
-    return _Sums(candidates_from_prefix_sums(prefix_sums), ranking, jax.tree.map(add_shards, squares))
+    return _Sums(candidates_from_prefix_sums(prefix_sums), ranking, jax.tree.map(scale.add_squares, squares))
 
 
 def partition(batch: Batch, splits: Splits, leaf_of_row: Array, first_child: Array) -> tuple[Array, Array, OpenNodes]:

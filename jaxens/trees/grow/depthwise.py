@@ -21,9 +21,10 @@ from jaxens.core.numerics.segments import sum_over_segments
 from jaxens.core.numerics.sums import segment_totals, weighted
 from jaxens.trees import categorical, constraints, histogram, level_noise, randomness
 from jaxens.trees.binning import MISSING
+from jaxens.trees.fixed_point import Scale, are_sums_wide
 from jaxens.trees.grow import oblivious
 from jaxens.trees.nodes import Nodes
-from jaxens.trees.problem import Problem, Scale, scale_and_impurity
+from jaxens.trees.problem import Problem, scale_and_impurity
 from jaxens.trees.split import Splits, best_splits, candidates_from_prefix_sums, is_worthwhile
 
 # The length of a node's record before its set of levels: see `_records`.
@@ -40,7 +41,8 @@ class _State(NamedTuple):
         heap_position: Each node's number in the heap.
         is_open: Whether each node may split.
         seeds: Each node's random seed.
-        sums: (blocks, 2, bins, stats, features x parents), the `prefix_sums` of the depth last searched.
+        sums: (blocks, 2, bins, stats, features x parents), the `prefix_sums` of the depth last searched, as
+            `Scale.add_devices` gives them.
         heap: The `_records` so far.
         allowed_sets: The interaction sets that each node may still use.
     """
@@ -123,12 +125,13 @@ def _root_state(problem: Problem, max_depth: int) -> _State:
     else:
         # The parents of the last depth, for subtraction, and a spare entry that the last depth overwrites.
         n_kept = n_blocks // 2 + 1
+    n_sums = problem.n_stats * (2 if are_sums_wide(problem.n_rows) else 1)
     return _State(
         node_of_row=jnp.zeros(problem.n_rows, jnp.int32),
         heap_position=jnp.zeros(2 * width, jnp.int32),
         is_open=jnp.arange(width) == 0,
         seeds=jnp.full(width, problem.seed),
-        sums=jnp.zeros((n_kept, 2, bins.width, problem.n_stats, bins.n_features * block), jnp.int32),
+        sums=jnp.zeros((n_kept, 2, bins.width, n_sums, bins.n_features * block), jnp.int32),
         heap=jnp.zeros((2 ** (max_depth + 1) - 1, _N_FIELDS + problem.level_words), jnp.int32),
         allowed_sets=constraints.all_interaction_sets(problem, width),
     )
@@ -160,7 +163,8 @@ def _split_depth(problem: Problem, method: _HistogramMethod, depth: Array, state
         return jnp.arange(2, dtype=jnp.int32)[:, None] * n_parents + parents[None], exists
 
     def scale_of(nodes: Array) -> Scale:
-        return Scale(*(take(unit, nodes) if unit.ndim else jnp.stack([unit] * 2) for unit in scale))
+        by_node: Scale = jax.tree.map(lambda unit: take(unit, nodes) if unit.ndim else jnp.stack([unit] * 2), scale)
+        return by_node
 
     def search_block(step: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         """Update the kept sums, and what is `found`: an oblivious tree's total gains, or else the nodes' records."""
@@ -173,6 +177,7 @@ def _split_depth(problem: Problem, method: _HistogramMethod, depth: Array, state
             slot = jnp.where(discards_sums, len(sums) - 1, index)
             sums = lax.dynamic_update_index_in_dim(sums, prefix_sums, slot, 0, allow_negative_indices=False)
         prefix_sums = prefix_sums.reshape(*prefix_sums.shape[:-1], n_features, block)
+        prefix_sums = jax.vmap(Scale.rounded, (0, 0, None))(scale_of(nodes), prefix_sums, problem.first_target)
         allowed_sets = take_rows(state.allowed_sets, nodes)
         if problem.is_oblivious:
             factors = jnp.where(exists, take(oblivious.gain_factors(scale, may_split), nodes), 0)
@@ -195,7 +200,8 @@ def _split_depth(problem: Problem, method: _HistogramMethod, depth: Array, state
         parent = node % n_parents
 
         def sums_of(feature: Array) -> Array:
-            return sums[parent // block, is_heavier, :, :, feature * block + parent % block].transpose(1, 2, 0)
+            by_node = sums[parent // block, is_heavier, :, :, feature * block + parent % block].transpose(1, 2, 0)
+            return scale.rounded(by_node[:, :, None], problem.first_target)[:, :, 0]
 
         splits = oblivious.shared_split(problem, gains, sums_of, scale, may_split, state.seeds[0], state.allowed_sets)
         records = _records(problem, splits, may_split)
@@ -291,12 +297,12 @@ def _histogram_subtraction(problem: Problem) -> _HistogramMethod:
         is_in_block = node >> (block.bit_length() - 1) == index
         selected = is_in_block & (node < n_parents) & (problem.weights > 0)
         by_bin = histogram.of_selected_rows(problem.bins, node, stats, selected, jnp.minimum(n_parents, block), block)
-        lighter = add_shards(histogram.prefix_sums(by_bin)).reshape(sums.shape[2:])
+        lighter = scale.add_devices(histogram.prefix_sums(by_bin)).reshape(sums.shape[2:])
         return jnp.stack([lighter, _parent_sums(sums, index, depth, block) - lighter])
 
     def at_depth(depth: Array, state: _State) -> _Histograms:
         return _Histograms(
-            partial(of_block, depth, state), scale, is_impure=True, squares=_node_squares(problem, stats, state)
+            partial(of_block, depth, state), scale, is_impure=True, squares=_node_squares(problem, stats, scale, state)
         )
 
     return at_depth
@@ -327,7 +333,7 @@ def _histograms_from_rows(problem: Problem, depth: Array, state: _State) -> _His
     first_targets = take(first_of_node, node)
 
     magnitudes = weighted(problem.row_magnitudes(None, targets, first_targets), problem.weights)
-    scale, is_impure = scale_and_impurity(add_shards(segment_totals(magnitudes, node, width)))
+    scale, is_impure = scale_and_impurity(problem, segment_totals(magnitudes, node, width))
     stats = problem.quantize(problem.weights, None, problem.centred(targets, first_targets), take_rows(scale, node))
 
     def of_block(index: Array, sums: Array) -> Array:
@@ -337,15 +343,15 @@ def _histograms_from_rows(problem: Problem, depth: Array, state: _State) -> _His
         n_used = 2 * jnp.minimum(n_parents, block)
         slot = 2 * parent + (node >= n_parents)
         by_bin = histogram.of_selected_rows(problem.bins, slot, stats, selected, n_used, 2 * block)
-        interleaved = add_shards(histogram.prefix_sums(by_bin))
+        interleaved = scale.add_devices(histogram.prefix_sums(by_bin))
         return jnp.stack([interleaved[..., child::2].reshape(sums.shape[2:]) for child in (0, 1)])
 
-    return _Histograms(of_block, scale, is_impure, _node_squares(problem, stats, state))
+    return _Histograms(of_block, scale, is_impure, _node_squares(problem, stats, scale, state))
 
 
-def _node_squares(problem: Problem, stats: Array, state: _State) -> Array | None:
+def _node_squares(problem: Problem, stats: Array, scale: Scale, state: _State) -> Array | None:
     """Each node's sum of `row_squares`, if the search needs it."""
     if not problem.discounts_levels:
         return None
     squares = level_noise.row_squares(problem, stats)
-    return add_shards(segment_totals(squares, state.node_of_row, len(state.is_open)))[:, 0]
+    return scale.add_squares(segment_totals(squares, state.node_of_row, len(state.is_open))[:, 0])

@@ -9,8 +9,9 @@ from jax import Array
 from jaxens.trees import randomness
 from jaxens.trees.binning import MISSING
 from jaxens.trees.constraints import split_signs
+from jaxens.trees.fixed_point import Scale
 from jaxens.trees.level_noise import LEAST_SHARE
-from jaxens.trees.problem import Problem, Scale
+from jaxens.trees.problem import Problem
 from jaxens.trees.split import (
     TIE,
     Splits,
