@@ -13,10 +13,10 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
-from jax.stages import Traced
 from tqdm.auto import tqdm
 
-from jaxens.core.blocks import count_cores, even_block, tuned_for_cpu
+from jaxens.api.chunks import Chunk, plan_chunk, runs_on_every_core
+from jaxens.core.blocks import count_cores
 from jaxens.core.data import Data
 from jaxens.core.learner import Learner, prepare
 from jaxens.core.loss import Loss
@@ -52,13 +52,11 @@ def run_fit(
     arguments = (prepared, data, loss)
     if not is_traced((key, learner, arguments)):
         stepped = steps_of(learner)
-        n_steps = stepped.count_steps(data)
-        chunk_size = _chunk_size(stepped, n_steps, len(data.X))
         # A trace may also show only in a result, inside `jit`, or in a value that a user's function closes over.
         state = _init(stepped, key, *arguments)
-        chunk = None if is_traced(state) else _traced_chunk(stepped, state, chunk_size, arguments)
+        chunk = None if is_traced(state) else plan_chunk(stepped, state, *arguments)
         if chunk is not None:
-            state, outputs = _run_steps(chunk, stepped, state, arguments, n_steps, chunk_size, progress)
+            state, outputs = _run_steps(chunk, stepped, state, arguments, stepped.count_steps(data), progress)
             params = unpadded(stepped.finish(state, outputs, data, loss))
             return params if is_traced(params) else _trimmed(params, already_trimmed=outputs)
     return unpadded(_run_as_one_program(_fit, learner, key, *arguments))
@@ -104,27 +102,18 @@ def _run_as_one_program(fit: Callable[..., PyTree], *arguments: PyTree) -> PyTre
     return jitted(*leaves)
 
 
-def _traced_chunk(stepped: Stepped, state: PyTree, chunk_size: int, arguments: PyTree) -> Traced | None:
-    """The traced program for `chunk_size` steps, or None if a user's function closes over a tracer."""
-    jitted, leaves = flat_jit(_steps, stepped, state, np.arange(chunk_size, dtype=np.int32), *arguments)
-    chunk: Traced = jitted.trace(*leaves)
-    closes_over_tracer = is_traced(chunk.jaxpr.consts) or len(chunk.jaxpr.in_avals) > len(leaves)
-    return None if closes_over_tracer else chunk
-
-
 def _run_steps(
-    chunk: Traced, stepped: Stepped, state: PyTree, arguments: PyTree, n_steps: int, chunk_size: int, progress: bool
+    chunk: Chunk, stepped: Stepped, state: PyTree, arguments: PyTree, n_steps: int, progress: bool
 ) -> tuple[PyTree, PyTree]:
     """The last state, and all the outputs on the host. The last chunk may run past the end."""
-    starts = range(0, n_steps, chunk_size)
-    steps_in_chunk = np.arange(chunk_size, dtype=np.int32)
+    starts = range(0, n_steps, chunk.n_steps)
+    steps_in_chunk = np.arange(chunk.n_steps, dtype=np.int32)
     min_chunks = 1 if stepped.may_stop_early else len(starts)
-    _, output_shapes = chunk.out_info
-    check_budget(count_bytes(output_shapes) * min_chunks / _MAX_TRIM_FACTOR)
+    check_budget(chunk.output_bytes * min_chunks / _MAX_TRIM_FACTOR)
     if n_steps > _MAX_STEPS and not stepped.may_stop_early:
         raise ValueError(f"use at most {_MAX_STEPS:,} members or rounds, or set patience: this fit has {n_steps:,}")
     # Threads do not inherit JAX's contexts, such as `enable_x64`, so they get a finished executable.
-    compiled = chunk.lower().compile()
+    compiled = chunk.program.lower().compile()
     argument_leaves = jax.tree.leaves(arguments)
 
     def run_chunk(start: int) -> PyTree:
@@ -135,29 +124,16 @@ def _run_steps(
             state = next_state
         return trim(jax.tree.map(lambda leaf: leaf[: n_steps - start], jax.device_get(outputs)))
 
-    # A member is grown on one core, and calls from one thread run in turn.
-    in_parallel = stepped.steps_are_independent and tuned_for_cpu()
     blocks = []
     with ThreadPoolExecutor(count_cores()) as pool, tqdm(total=n_steps, disable=not progress, desc="fit") as bar:
-        results = pool.map(run_chunk, starts) if in_parallel else map(run_chunk, starts)
+        results = pool.map(run_chunk, starts) if runs_on_every_core(stepped) else map(run_chunk, starts)
         for block in results:
             blocks.append(block)
             check_budget(count_bytes(block) * max(min_chunks, len(blocks)))
-            bar.update(min(chunk_size, n_steps - bar.n))
+            bar.update(min(chunk.n_steps, n_steps - bar.n))
             if stepped.may_stop_early and _is_done(stepped, state):
                 break
     return state, jax.tree.map(lambda *leaves: _concatenate(leaves), *blocks)
-
-
-def _chunk_size(stepped: Stepped, n_steps: int, n_rows: int) -> int:
-    """How many steps one compiled call runs: fewer as the rows grow."""
-    max_size = min(25, 2**24 // n_rows) if tuned_for_cpu() else min(128, 2**28 // n_rows)
-    if tuned_for_cpu() and stepped.steps_are_independent:
-        max_size = max(min(max_size, 2**17 // n_rows, n_steps // (4 * count_cores())), 1)
-        # Independent steps past the end are computed and thrown away, so take the size that wastes fewest.
-        candidates = range(max_size, max_size // 2, -1)
-        return min(candidates, key=lambda size: -n_steps % size)
-    return even_block(n_steps, max(max_size, 1))
 
 
 def _concatenate(blocks: tuple[np.ndarray, ...]) -> np.ndarray:
@@ -219,7 +195,3 @@ def _init(stepped: Stepped, key: Array, prepared: PyTree, data: Data, loss: Loss
 @bounded_jit
 def _is_done(stepped: Stepped, state: PyTree) -> Array | bool:
     return stepped.is_done(state)
-
-
-def _steps(stepped: Stepped, state: PyTree, indices: Array, prepared: PyTree, data: Data, loss: Loss) -> PyTree:
-    return stepped.steps(state, indices, prepared, data, loss)

@@ -12,6 +12,8 @@ from jaxens.core.platforms import device_memory, target_platform
 from jaxens.core.pytree import PyTree
 
 CPU_BLOCK_VALUES = 2**23
+# A float, and the several copies of it that XLA may hold at once.
+_BYTES_PER_VALUE = 32
 
 
 def tuned_for_cpu() -> bool:
@@ -86,7 +88,7 @@ def map_row_blocks(
     if layout_of("rows") is not None:
         # Blocks would cut across the shards. Callers bound the memory by going through `by_row` first.
         return fn(rows)
-    most_rows, most_values = (2**12, CPU_BLOCK_VALUES) if tuned_for_cpu() else (2**22, 2**26)
+    most_rows, most_values = (2**12, CPU_BLOCK_VALUES) if tuned_for_cpu() else (2**22, block_bytes() // _BYTES_PER_VALUE)
     most = max(64, min(most_rows, most_values // values_per_row))
     has_many_blocks = len(jax.tree.leaves(rows)[0]) > most
     return _map_blocks(jax.checkpoint(fn) if checkpoint and has_many_blocks else fn, rows, most)

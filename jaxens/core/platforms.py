@@ -6,6 +6,7 @@ It decides block sizes and the shapes of loops, and so affects speed alone: any 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -96,5 +97,5 @@ def _committed_device(value: Any) -> Any:
     if isinstance(value, Mesh):
         return next(iter(value.local_devices), None)
     if isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer) and value.committed:
-        return min(value.sharding.addressable_devices, key=lambda device: device.id, default=None)
+        return min(value.sharding.addressable_devices, key=attrgetter("id"), default=None)
     return None
