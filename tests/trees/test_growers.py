@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import jaxens as je
 from jaxens.core.learner import prepare
+from jaxens.core.platforms import emulating
 from jaxens.trees.grow.depthwise import grow_depthwise
 from jaxens.trees.grow.queued import grow_from_queue
 from jaxens.trees.predict import find_leaves
@@ -45,3 +46,24 @@ def test_both_growers_grow_the_same_tree(options):
         leaves.append(np.asarray(find_leaves(nodes, new)))
         np.testing.assert_array_equal(leaves[-1][:300][weights > 0], np.asarray(leaf_of_row)[weights > 0])
     assert len(set(zip(*leaves, strict=True))) == len(set(leaves[0])) == len(set(leaves[1])) > 20
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_best_first_in_batches_makes_the_splits_of_one_leaf_at_a_time(platform):
+    rng, learner = np.random.default_rng(0), je.tree(max_leaves=40)
+    X = rng.integers(0, 60, (2200, 2)).astype(np.float32)
+    weights, noise = jnp.ones(len(X)), rng.normal(size=len(X))
+    targets = {
+        "smooth": np.sin(X[:, 0] / 5) * X[:, 1] / 30 + noise / 10,
+        # Children gain more than their parents.
+        "chequerboard": (X // 15).sum(1) % 2 + noise / 10,
+        # One long branch has all the gains, so most early splits are pruned.
+        "chain": (-1.1) ** X[:, 0] + noise / 10,
+    }
+    with emulating(platform):
+        for name, y in targets.items():
+            expected = reference.tree(X, y, np.asarray(weights), max_leaves=40)
+            model = fit(learner, X, y)
+            assert model.params.n_leaves == 40
+            np.testing.assert_allclose(model(X), expected, rtol=1e-4, atol=1e-5, err_msg=name)
