@@ -14,6 +14,7 @@ from jaxens.core.programs import bounded_jit
 from jaxens.core.pytree import PyTree, brief
 from jaxens.core.walk import Part
 from jaxens.explain._background import recorded_background
+from jaxens.explain._games import sum_by_source
 from jaxens.explain._model_game import natural_scale
 from jaxens.explain._parts import composition_of, first_member, has_part, root_part, stack_of, used_members
 from jaxens.explain._shap import N_SAMPLES, explain_rows
@@ -78,7 +79,7 @@ def _summed_gains(learner: Any, params: PyTree, X: Array) -> Array:
     part = Part(learner, params, X).innermost()
     stack = stack_of(part)
     if stack is None:
-        gains = jnp.zeros(part.X.shape[1]).at[part.params.nodes.feature].add(split_gains(part.params))
+        gains = sum_by_source(split_gains(part.params)[None], part.params.nodes.feature, part.X.shape[1])[0]
         return _by_source(gains, part, X)
     is_average = stack.combine not in ("steps", "adaboost")
     weights = stack.weights / stack.weights.sum() if is_average else stack.weights
@@ -125,7 +126,7 @@ def _shap_shares(part: Part, background: Any, loss: Loss) -> Array:
 
 def _by_source(gains: Array, inner: Part, X: Array) -> Array:
     """From the columns that `inner` sees to those of `X`."""
-    return gains if inner.columns is None else jnp.zeros(X.shape[1], gains.dtype).at[inner.columns].add(gains)
+    return gains if inner.columns is None else sum_by_source(gains[None], inner.columns, X.shape[1])[0]
 
 
 @bounded_jit

@@ -17,6 +17,7 @@ from jax import Array, lax
 
 from jaxens.core.blocks import even_block, tuned_for_cpu
 from jaxens.core.numerics.arrays import matmul
+from jaxens.core.numerics.sums import segment_totals
 from jaxens.core.programs import bounded_jit
 from jaxens.core.pytree import Struct, static
 
@@ -124,7 +125,11 @@ class Derived(Game):
 
 def sum_by_source(values: Array, sources: Array, n_columns: int) -> Array:
     """Credit column `i` of `values`, (rows, columns, ...), to column `sources[i]` of `n_columns`."""
-    return jnp.zeros((len(values), n_columns, *values.shape[2:]), values.dtype).at[:, sources].add(values)
+    if tuned_for_cpu():
+        return jnp.zeros((len(values), n_columns, *values.shape[2:]), values.dtype).at[:, sources].add(values)
+    # A float scatter on a GPU adds in no fixed order.
+    sums = segment_totals(values.swapaxes(0, 1).reshape(len(sources), -1), sources.astype(jnp.int32), n_columns)
+    return sums.astype(values.dtype).reshape(n_columns, len(values), *values.shape[2:]).swapaxes(0, 1)
 
 
 class _Plan(NamedTuple):

@@ -13,6 +13,7 @@ from jaxens.api.predict import evaluate, oob_evaluate
 from jaxens.core import checks, settings
 from jaxens.core.checks import ArrayLike
 from jaxens.core.modes import standard_modes
+from jaxens.core.platforms import placed_like
 from jaxens.core.pytree import PyTree, Struct, static
 from jaxens.data.rows import target_arrays
 from jaxens.explain._gains import gain_shares
@@ -70,7 +71,7 @@ def gain_importance(model: Model) -> Importance:
     References:
         Friedman (2001). Greedy function approximation: a gradient boosting machine. Annals of Statistics 29.
     """
-    with standard_modes():
+    with standard_modes(), placed_like(model):
         shares = gain_shares(model)
     values = postprocess(model, None, shares, shift=False)
     return Importance(values, spread=None, names=model._schema.table.labels, measure="share of gain")

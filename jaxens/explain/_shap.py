@@ -18,6 +18,7 @@ from jaxens.core.extras import needing
 from jaxens.core.keys import checked_key
 from jaxens.core.modes import standard_modes
 from jaxens.core.numerics.arrays import divide
+from jaxens.core.platforms import is_emulating, placed_like
 from jaxens.core.programs import bounded_jit
 from jaxens.core.pytree import Struct, is_addressable, is_staged, is_traced, static
 from jaxens.data.padding import first_rows, with_copied_rows, with_less_padding
@@ -138,7 +139,7 @@ def shap_values(
     """
     rows = query_for(model, X)
     n_samples = settings.count("n_samples", n_samples, most=10**6)
-    with standard_modes():
+    with standard_modes(), placed_like((X, model, background)):
         key = jax.random.key(0) if key is None else checked_key(key)
         part, features = root_part(model), first_rows(rows.features, rows.n_rows)
         rows_key, orders_key = jax.random.split(key)
@@ -185,18 +186,25 @@ def explain_rows(
     size = even_block(len(X), most)
     rows = np.asarray(X)
     first, *others = (with_copied_rows(rows[start : start + size], size) for start in range(0, len(X), size))
-    x64 = is_x64_enabled()
+    config: Any = jax.config
+    x64, device = is_x64_enabled(), config.jax_default_device
+
+    def values_of(block: np.ndarray) -> np.ndarray:
+        return np.asarray(explain(block).values)
 
     def explain_in_thread(block: np.ndarray) -> np.ndarray:
         # Threads do not inherit JAX's contexts.
-        with jax.enable_x64(x64), standard_modes():
-            return np.asarray(explain(block).values)
+        with jax.enable_x64(x64), jax.default_device(device), standard_modes():
+            return values_of(block)
 
-    # The first block compiles. Each call then keeps one core busy.
+    # The first block compiles. On a CPU, each call then keeps one core busy.
     explanation = explain(first)
-    with ThreadPoolExecutor(count_cores() if tuned_for_cpu() else 1) as pool:
-        values = np.concatenate([explanation.values, *pool.map(explain_in_thread, others)])
-    return explanation.replace(values=values[: len(X)])
+    if tuned_for_cpu() and not is_emulating():
+        with ThreadPoolExecutor(count_cores()) as pool:
+            other_values = list(pool.map(explain_in_thread, others))
+    else:
+        other_values = list(map(values_of, others))
+    return explanation.replace(values=np.concatenate([explanation.values, *other_values])[: len(X)])
 
 
 def _explain_block(
