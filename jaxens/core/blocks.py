@@ -36,14 +36,20 @@ def items_per_block(item_bytes: int) -> int:
 
 
 @jax.custom_batching.custom_vmap
+def max_over_members(value: Array) -> Array:
+    """A count, but under `vmap` the largest of any member. So a `switch` on it still runs only one branch."""
+    return value
+
+
+@max_over_members.def_vmap
+def _max_of_batch(size: int, is_mapped: list[bool], values: Array) -> tuple[Array, bool]:
+    return max_over_members(values.max(initial=values.dtype.type(0))), False
+
+
 def for_any_member(flag: Array) -> Array:
     """`flag`, but under `vmap` whether it holds for any member. So a `cond` on it still skips work that none needs."""
-    return flag
-
-
-@for_any_member.def_vmap
-def _any_of_batch(size: int, is_mapped: list[bool], flags: Array) -> tuple[Array, bool]:
-    return for_any_member(flags.any()), False
+    holds: Array = max_over_members(flag)
+    return holds
 
 
 @jax.custom_batching.custom_vmap
@@ -88,7 +94,9 @@ def map_row_blocks(
     if layout_of("rows") is not None:
         # Blocks would cut across the shards. Callers bound the memory by going through `by_row` first.
         return fn(rows)
-    most_rows, most_values = (2**12, CPU_BLOCK_VALUES) if tuned_for_cpu() else (2**22, block_bytes() // _BYTES_PER_VALUE)
+    most_rows, most_values = (
+        (2**12, CPU_BLOCK_VALUES) if tuned_for_cpu() else (2**22, block_bytes() // _BYTES_PER_VALUE)
+    )
     most = max(64, min(most_rows, most_values // values_per_row))
     has_many_blocks = len(jax.tree.leaves(rows)[0]) > most
     return _map_blocks(jax.checkpoint(fn) if checkpoint and has_many_blocks else fn, rows, most)

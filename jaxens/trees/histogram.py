@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxens.core.blocks import even_block
+from jaxens.core.blocks import even_block, max_over_members
 from jaxens.core.numerics.arrays import add_rows, next_power_of_two, pad_rows, round_up
 from jaxens.core.platforms import by_platform
 from jaxens.trees.binning import Bins
@@ -35,6 +35,16 @@ def accumulate(histogram: Array, codes: Array, nodes: Array, stats: Array) -> Ar
     )
 
 
+def accumulate_in_order(histogram: Array, codes: Array, nodes: Array, stats: Array) -> Array:
+    """`accumulate` for `nodes` that ascend, so that the rows reach only a range of the table."""
+
+    def in_range(histogram: Array, codes: Array, nodes: Array, stats: Array) -> Array:
+        last = jnp.where(stats.any(1), nodes, nodes[0]).max()
+        return _in_used_nodes(histogram, (codes, nodes, stats), last - nodes[0] + 1, first=nodes[0])
+
+    return by_platform(histogram, codes, nodes, stats, tpu=in_range, default=accumulate)
+
+
 def of_selected_rows(bins: Bins, nodes: Array, stats: Array, selected: Array, n_used: Array, n_nodes: int) -> Array:
     """A new histogram of only the `selected` rows, whose nodes count modulo `n_used`. Both counts are powers of two."""
     rows = bins.codes, nodes & (n_used - 1), jnp.where(selected[:, None], stats, 0)
@@ -42,15 +52,20 @@ def of_selected_rows(bins: Bins, nodes: Array, stats: Array, selected: Array, n_
     return by_platform(empty, rows, n_used, tpu=_in_used_nodes, default=_in_copies)
 
 
-def _in_used_nodes(empty: Array, rows: _Rows, n_used: Array) -> Array:
-    """A matmul costs as much for an unused node as for any other, so each width of table is a branch of its own."""
+def _in_used_nodes(histogram: Array, rows: _Rows, n_used: Array, first: Array | int = 0) -> Array:
+    """For rows in the `n_used` nodes from `first`. A matmul costs by the node, so each width has its own branch."""
+    codes, nodes, stats = rows
+    n_nodes = histogram.shape[2]
 
     def of_width(width: int) -> Array:
-        return empty.at[:, :, :width].set(one_hot_matmul(empty[:, :, :width], *rows))
+        start = jnp.minimum(first, n_nodes - width)
+        window = one_hot_matmul(lax.dynamic_slice_in_dim(histogram, start, width, 2), codes, nodes - start, stats)
+        return lax.dynamic_update_slice_in_dim(histogram, window, start, 2)
 
-    branches = [partial(of_width, 1 << power) for power in range(empty.shape[2].bit_length())]
-    histogram: Array = lax.switch(lax.population_count(n_used - 1), branches)
-    return histogram
+    widths = [min(1 << power, n_nodes) for power in range((n_nodes - 1).bit_length() + 1)]
+    power = 32 - lax.clz(max_over_members(n_used) - 1)
+    widened: Array = lax.switch(power, [partial(of_width, width) for width in widths])
+    return widened
 
 
 def _in_copies(empty: Array, rows: _Rows, n_used: Array) -> Array:

@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxens.core.platforms import emulating
 from jaxens.trees import histogram
 from jaxens.trees.binning import Bins
 from tests import reference
@@ -44,6 +45,18 @@ def test_only_selected_rows_are_summed(shape):
     expected = reference.histogram(codes[selected], nodes[selected], stats[selected], n_nodes, n_bins)
     table = jax.jit(histogram.of_selected_rows, static_argnums=5)(bins, nodes, stats, selected, 2, n_nodes)
     np.testing.assert_array_equal(table, expected)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "tpu"])
+def test_rows_in_order_of_node_reach_the_right_range_of_the_table(platform):
+    table, codes, _, stats = problem(60, 3, 8, 9, 2)
+    ranges = [(0, 1), (7, 8), (3, 6), (5, 8), (0, 8)]
+    nodes = np.stack([np.linspace(*ends, 60, endpoint=False).astype(np.int32) for ends in ranges])
+    expected = [7 + reference.histogram(codes, each, stats, 8, 9) for each in nodes]
+    with emulating(platform):
+        add = jax.jit(lambda nodes: histogram.accumulate_in_order(table, codes, nodes, stats))
+        np.testing.assert_array_equal([add(each) for each in nodes], expected)
+        np.testing.assert_array_equal(jax.vmap(add)(nodes[:4]), expected[:4])
 
 
 def test_prefix_sums():

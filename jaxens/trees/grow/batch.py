@@ -276,7 +276,7 @@ def _histogram_candidates(
         codes, stats = codes_and_stats(chunk)
         if squares is not None:
             squares += segment_totals(level_noise.row_squares(problem, stats), chunk.slot, batch.n_slots)[:, 0]
-        return histogram.accumulate(by_bin, codes, chunk.slot, stats), squares
+        return histogram.accumulate_in_order(by_bin, codes, chunk.slot, stats), squares
 
     empty = histogram.zeros(problem.bins.width, problem.n_drawn, batch.n_slots, problem.n_stats)
     by_bin, squares = batch.fold(add_chunk, (empty, jnp.zeros(batch.n_slots) if problem.discounts_levels else None))
