@@ -1,4 +1,6 @@
-"""On a GPU or TPU: check fits against the CPU, and time the histograms and whole fits. Needs only scikit-learn."""
+"""Count what the code for GPUs and TPUs does, on any machine. On one that has such a device, also check fits against
+the CPU, and time the histograms and whole fits. Needs only scikit-learn.
+"""
 
 import argparse
 from functools import partial
@@ -7,12 +9,62 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from common import fit, make_data, plain_boosting, print_header, print_row, print_setup, race, sweep_inputs, sweep_loss
+from counting import count
 from sklearn.metrics import log_loss
 
 import jaxens as je
+from jaxens.api.chunks import plan_chunk
+from jaxens.core.platforms import emulating, has_accelerator
 from jaxens.trees import histogram
 
 COLUMNS = "work", "seconds", "first call, extra", "held-out log loss"
+
+
+def counts(scale):
+    print_header("work on a GPU", "loop tests", "branches")
+    for work, counted in round_trips(scale):
+        print_row(work, f"{counted['loop tests']:,}", f"{counted['branches']:,}")
+
+    print_header("work on a TPU", "matmul operations")
+    for depth in 6, 10:
+        n_rows = int(1_000_000 * scale)
+        counted = count_round("tpu", je.tree(max_depth=depth), n_rows, skip_matmuls=True)
+        print_row(f"a boosted tree of depth {depth}, {n_rows:,} x 28", f"{counted['matmul operations']:.3g}")
+
+    n_rows = int(1_000_000 * scale)
+    print_header(f"a chunk of a forest of 100, {n_rows:,} x 28, 100 classes", "members", "GB returned")
+    for platform, name in ("gpu", "on a GPU of 16 GiB"), ("cpu", "on a CPU"):
+        chunk = forest_chunk(platform, n_rows, n_classes=100)
+        print_row(name, chunk.n_steps, f"{chunk.output_bytes / 1e9:.2f}")
+
+
+def round_trips(scale):
+    n_rows = int(200_000 * scale)
+    for name, tree, loss in (
+        ("depth 6", je.tree(max_depth=6), je.losses.logistic()),
+        ("31 leaves", je.tree(max_leaves=31), je.losses.logistic()),
+        ("255 leaves", je.tree(max_leaves=255), je.losses.logistic()),
+        ("depth 6 with a line search", je.tree(max_depth=6), je.losses.absolute_error()),
+    ):
+        yield f"a boosted tree of {name}, {n_rows:,} x 28", count_round("gpu", tree, n_rows, loss)
+    with emulating("gpu"):
+        counted, _ = count(lambda X, y: fit(je.random_forest(n_members=1), X, y).params, *make_data(n_rows))
+    yield f"a full tree of a forest, {n_rows:,} x 28", counted
+
+
+def count_round(platform, tree, n_rows, loss=None, **options):
+    """The counts of a whole fit of one round, binning included."""
+    booster, loss = je.boosting(tree, n_rounds=1), loss or je.losses.logistic()
+    with emulating(platform):
+        return count(lambda X, y: fit(booster, X, y, loss=loss).params, *make_data(n_rows), **options)[0]
+
+
+def forest_chunk(platform, n_rows, n_classes):
+    """From shapes alone."""
+    forest, loss = je.random_forest(n_members=100), je.losses.softmax(n_classes)
+    data = jax.eval_shape(lambda: je.Data(jnp.zeros((n_rows, 28)), jnp.zeros(n_rows, int), jnp.ones(n_rows)))
+    with emulating(platform):
+        return plan_chunk(forest, jax.random.key(0), jax.eval_shape(forest.prepare, data), data, loss)
 
 
 def agreement(scale):
@@ -87,9 +139,9 @@ def report(work, run, held_out_loss):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (histograms, boosting, agreement, sweep, forest)}
+    parts = {part.__name__: part for part in (counts, histograms, boosting, agreement, sweep, forest)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=parts, nargs="+", default=list(parts))
+    parser.add_argument("--only", choices=parts, nargs="+", default=list(parts) if has_accelerator() else ["counts"])
     parser.add_argument("--scale", type=float, default=1, help="a factor on the numbers of rows, members and fits")
     args = parser.parse_args()
     print_setup("sklearn")
