@@ -77,7 +77,7 @@ def draw_epoch(
     batch, place = jnp.arange(max_batches)[:, None], jnp.arange(rows_per_batch)[None]
     draw = batch + n_batches * place
     # Close to 2**31 rows, `draw` overflows past the last of them.
-    exists = place <= (units.count - 1 - batch) // jnp.maximum(n_batches, 1)
+    exists = (draw >= 0) & (draw < units.count)
     if queries is not None:
         # Batches of the same sizes, but of consecutive draws.
         size, n_larger = jnp.divmod(units.count, jnp.maximum(n_batches, 1))
