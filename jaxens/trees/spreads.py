@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxens.core.blocks import tuned_for_cpu
-from jaxens.core.mesh import current_layout, fetch_rows
+from jaxens.core.mesh import add_shards, current_layout, fetch_rows, join_shards, layout_of, on_shards
 from jaxens.core.numerics.arrays import count_below, from_ordinal, take, to_ordinal
 from jaxens.core.programs import bounded_jit
 from jaxens.core.pytree import is_traced
@@ -27,9 +27,17 @@ def sample_positions(weights: Any) -> Any:
     if isinstance(weights, np.ndarray):
         cumulative = np.cumsum(weights, dtype=np.float64)
         return np.searchsorted(cumulative[:-1], _SAMPLE_POINTS * cumulative[-1])
+    return jnp.minimum(on_shards(_count_rows_before_points, weights)[1], len(weights) - 1)
+
+
+def _count_rows_before_points(weights: Array) -> tuple[None, Array]:
+    """Each device counts its own. XLA's running total across devices takes time in the square of the rows."""
     # Without the barrier, XLA would sum constant weights while it compiles, which is far slower.
     running = jnp.cumsum(lax.optimization_barrier(weights))
-    return jnp.minimum(count_below(running, jnp.asarray(_SAMPLE_POINTS, running.dtype) * running[-1]), len(weights) - 1)
+    ends = jnp.cumsum(join_shards(running[-1:]))
+    own = 0 if (layout := layout_of("shard")) is None else lax.axis_index(layout.axes)
+    before = jnp.pad(ends, (1, 0))[own]
+    return None, add_shards(count_below(before + running, jnp.asarray(_SAMPLE_POINTS, running.dtype) * ends[-1]))
 
 
 def column_quantiles(X: Array, weights: Array) -> Any:

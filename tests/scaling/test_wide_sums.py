@@ -11,6 +11,7 @@ from jaxens.api.placement import find_layout
 from jaxens.core.mesh import current_layout, on_shards
 from jaxens.trees import fixed_point
 from jaxens.trees.fixed_point import Scale
+from jaxens.trees.spreads import sample_positions
 from tests.helpers import classification, fit, regression
 
 X, Y = regression(400, missing=0.1)
@@ -73,3 +74,11 @@ def test_too_many_rows_for_each_device_are_refused(n_rows, n_devices):
     shapes = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((n_rows, 1), (n_rows,))]
     with pytest.raises(ValueError, match=f"at most 67,108,864 rows on each device.* on {n_devices}"):
         jax.eval_shape(lambda X, y: fit(je.stump(), X, y, mesh=mesh), *shapes)
+
+
+def test_the_sample_for_column_spreads_is_found_without_moving_rows():
+    weights = np.random.default_rng(0).integers(0, 4, 40_000).astype(np.float32)
+    with current_layout(layout := find_layout(None, four_devices())):
+        program = jax.jit(sample_positions).lower(layout.place(weights)).compile()
+    np.testing.assert_allclose(program(layout.place(weights)), sample_positions(weights), atol=3)
+    assert "collective-permute" not in program.as_text()
