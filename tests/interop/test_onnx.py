@@ -18,7 +18,7 @@ from jax import lax
 from onnx.reference import ReferenceEvaluator
 
 import jaxens as je
-from jaxens.core import blocks
+from jaxens.core.platforms import lowering_for
 from jaxens.interop.onnx_graph import protobuf
 from jaxens.storage.archive import FORMAT_VERSION
 from jaxens.trees.nodes import Nodes
@@ -147,11 +147,11 @@ def test_softened_forests(name, path):
 
 
 @slow
-def test_members_that_are_mapped_as_on_an_accelerator(path, monkeypatch):
+def test_members_that_are_mapped_as_on_an_accelerator(path):
     model = fit(je.cross_fit(je.averaging([je.tree(max_depth=2, l2=l2) for l2 in (1.0, 9.0)]), folds=2), FRAME, REAL)
-    monkeypatch.setattr(blocks, "tuned_for_cpu", lambda: False)
-    for each in (model, saved("oblique_forest")):
-        assert_matches_on_hard_rows(each, path)
+    with lowering_for("gpu"):
+        for each in (model, *map(saved, ["oblique_forest", "forest", "boosting", "softened"])):
+            assert_matches_on_hard_rows(each, path)
 
 
 def test_sets_of_many_levels(path):
