@@ -234,10 +234,11 @@ def _readable(hashes: Array) -> Any:
     """On the host or, under a trace, where every process can read them. They stay sharded if that allows."""
     if is_addressable(hashes):
         return np.asarray(hashes)
-    if is_traced(hashes):
-        layout = current_layout.value
-        return hashes if layout is None or jax.process_count() == 1 else layout.place(hashes, whole=True)
-    return sharded.to_host(hashes)
+    if sharded.is_divided(hashes) and not is_traced(hashes):
+        return sharded.to_host(hashes)
+    if (layout := current_layout.value) is not None and jax.process_count() > 1:
+        hashes = layout.place(hashes, whole=True)
+    return hashes if is_traced(hashes) else np.asarray(hashes)
 
 
 def _record(hashes: RowHashes, holdout: _Holdout | None, earlier: SeenRows | None) -> SeenRows:
