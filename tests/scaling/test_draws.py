@@ -211,8 +211,7 @@ sharding = NamedSharding(mesh, PartitionSpec("rows"))
 X, y = (jax.ShapeDtypeStruct(shape, "float32", sharding=sharding) for shape in ((n_rows, n_features), (n_rows,)))
 
 def fit(X, y, weights):
-    model = je.fit(jax.random.key(0), je.gradient_boosting(**settings), X, y, weights=weights, mesh=mesh)
-    return model.params, model._seen_rows
+    return je.fit(jax.random.key(0), je.gradient_boosting(**settings), X, y, weights=weights, mesh=mesh)
 
 program = jax.jit(fit).lower(X, y, y).compile()
 memory = program.memory_analysis()
