@@ -51,6 +51,17 @@ def round_trips(scale):
         counted, _ = count(lambda X, y: fit(je.random_forest(n_members=1), X, y).params, *make_data(n_rows))
     yield f"a full tree of a forest, {n_rows:,} x 28", counted
 
+    X, y = make_data(int(20_000 * scale))
+    forest, rows = fit(je.random_forest(n_members=100), X, y), X[:1000]
+
+    def explain(forest, rows):
+        # No trip count depends on the values, so returning none spares a CPU their arithmetic.
+        je.explain.shap_values(forest, rows)
+
+    with emulating("gpu"):
+        counted, _ = count(explain, forest, rows)
+    yield f"SHAP values of {len(rows):,} rows, for 100 full trees of {len(X):,} x 28", counted
+
 
 def count_round(platform, tree, n_rows, loss=None, **options):
     """The counts of a whole fit of one round, binning included."""

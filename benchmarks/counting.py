@@ -50,7 +50,9 @@ class Interpreter:
         inner = [value for value in params.values() if hasattr(value, "eqns")]
         if name in CALLS:
             return self.run(*inner, *operands)
-        if name in ("while", "scan", "cond"):
+        if name == "scan":
+            return self.run_scan(operands, *scan_sizes(equation), **params)
+        if name in ("while", "cond"):
             return getattr(self, f"run_{name}")(operands, **params)
         assert not inner or name.startswith(("scatter", "reduce")), f"cannot count inside {name}"
         if name == "dot_general":
@@ -87,17 +89,28 @@ class Interpreter:
 
         return lax.while_loop(lambda state: jnp.any(is_running(state[1])), step, (LOOP_TEST, list(start)))
 
-    def run_scan(self, operands, *, jaxpr, num_consts, num_carry, length, reverse, **_):
-        constants, rest = operands[:num_consts], operands[num_consts:]
+    def run_scan(self, operands, n_constants, n_carried, *, jaxpr, length, reverse, **_):
+        constants, rest = operands[:n_constants], operands[n_constants:]
 
         def step(carry, inputs):
             counts, results = self.run(jaxpr, *constants, *carry, *inputs)
-            return results[:num_carry], (counts, results[num_carry:])
+            return results[:n_carried], (counts, results[n_carried:])
 
-        carry, (counts, outputs) = lax.scan(step, rest[:num_carry], rest[num_carry:], length, reverse)
+        carry, (counts, outputs) = lax.scan(step, rest[:n_carried], rest[n_carried:], length, reverse)
         return counts.sum(0), [*carry, *outputs]
 
     def run_cond(self, operands, *, branches, **_):
         index, *inputs = operands
         counts, results = lax.switch(index, [partial(self.run, branch) for branch in branches], *inputs)
         return counts + BRANCH, results
+
+
+def scan_sizes(equation):
+    """How many operands are constants, and how many are carried. Each version of JAX records that differently."""
+
+    def count_unscanned(variables, types):
+        return sum(outer.aval.ndim == inner.ndim for outer, inner in zip(variables, types, strict=True))
+
+    body = equation.params["jaxpr"]
+    n_carried = count_unscanned(equation.outvars, body.out_avals)
+    return count_unscanned(equation.invars, body.in_avals) - n_carried, n_carried
