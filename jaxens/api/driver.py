@@ -18,7 +18,7 @@ from tqdm.auto import tqdm
 from jaxens.api.chunks import Chunk, plan_chunk, runs_on_every_core
 from jaxens.core.blocks import count_cores
 from jaxens.core.data import Data
-from jaxens.core.learner import Learner, prepare
+from jaxens.core.learner import Learner, layers, prepare
 from jaxens.core.loss import Loss
 from jaxens.core.mesh import current_layout, layout_of
 from jaxens.core.modes import standard_modes
@@ -90,9 +90,10 @@ def _run_on_mesh(key: Array, learner: Learner, data: Data, loss: Loss) -> PyTree
 
 def _check_shards_rows(learner: Learner) -> None:
     if not learner.capabilities.shards_rows and layout_of("rows") is not None:
+        *_, innermost = (layer for layer in layers(learner) if not layer.capabilities.shards_rows)
         raise ValueError(
-            f'pass the rows whole, with a mesh whose axis is named "members": {brief(learner)} cannot be fitted to '
-            "sharded rows, as trees, forests, boosting, linear and networks can"
+            f'pass the rows whole, with a mesh whose only axis is named "members": {brief(innermost)} cannot be fitted '
+            "to sharded rows, as axis-aligned trees, linear, networks and ensembles of them can"
         )
 
 

@@ -84,8 +84,8 @@ def fit(
         validation: Rows for loss history and early stopping: `(X, y)`, or up to `(X, y, weights, offset, groups)` with
             None for any that is not used.
         init: A model to warm start from. It gains `learner`'s number of further rounds, members or epochs.
-        mesh: Devices among which to divide the rows or, if its one axis is named `"members"`, the members. An `X` whose
-            rows are already sharded needs none.
+        mesh: Devices to fit on. An axis named `"members"` divides the members or folds, and any others divide the rows.
+            An `X` whose rows are already sharded needs none.
         progress: Show a progress bar, unless the fit is traced or on a mesh.
 
     Returns:

@@ -130,7 +130,7 @@ def test_no_device_is_sent_an_array_of_more_than_one_number_a_row(name):
 @pytest.mark.parametrize(
     ("learner", "y", "mesh", "message"),
     [
-        (je.stacking([ridge, je.neighbors()]), Y, lambda: mesh_of("rows"), "cannot be fitted to sharded rows"),
+        (je.stacking([ridge, je.neighbors()]), Y, lambda: mesh_of("rows"), r": neighbors\(\) cannot be fitted to"),
         (je.stacking([ridge], meta=je.neighbors()), Y, lambda: mesh_of("rows"), "cannot be fitted to sharded rows"),
         (je.mixture_of_experts([ridge] * 2, gate=je.neighbors()), Y, lambda: mesh_of("rows"), "to sharded rows"),
         (je.oblique_tree(), Y, lambda: mesh_of("rows", "members"), "cannot be fitted to sharded rows"),
