@@ -51,26 +51,30 @@ def suits_depthwise(problem: Problem) -> bool:
 @bounded_jit
 def grow_in_jax(problem: Problem) -> tuple[Nodes | ObliqueNodes, Array]:
     grower = grow_depthwise if suits_depthwise(problem) else grow_from_queue
-    layout = current_layout.value
 
-    def grow_on_shard(row_arrays: PyTree, rest: Problem) -> tuple[Array, Nodes | ObliqueNodes]:
-        nodes, leaf = grower(rest.with_rows(row_arrays))
+    def grow_one(problem: Problem) -> tuple[Array, Nodes | ObliqueNodes]:
+        nodes: PyTree
+        nodes, leaf = grower(problem)
+        if problem.routes_all_rows and grower is grow_from_queue:
+            # The work queue never visits rows of weight 0.
+            leaf = lax.cond(problem.weights.min() > 0, lambda: leaf, lambda: find_binned_leaves(nodes, problem.bins))
         return leaf, nodes
 
-    def grow_one(problem: Problem) -> tuple[Nodes | ObliqueNodes, Array]:
-        # A batching rule traces this again, perhaps after the fit has returned.
-        with current_layout(layout), standard_modes():
-            leaf, nodes = on_shards(grow_on_shard, *problem.split_off_rows())
-            if problem.routes_all_rows and grower is grow_from_queue:
-                # The work queue never visits rows of weight 0.
-                visited_all = problem.weights.min() > 0
-                leaf = lax.cond(visited_all, lambda: leaf, lambda: find_binned_leaves(nodes, problem.bins))
-        return nodes, leaf
+    def grow_on_shard(row_arrays: PyTree, rest: Problem) -> tuple[Array, Nodes | ObliqueNodes]:
+        layout = current_layout.value
 
-    if tuned_for_cpu():
+        def in_context(problem: Problem) -> tuple[Array, Nodes | ObliqueNodes]:
+            # A batching rule traces this again, perhaps after the fit has returned.
+            with current_layout(layout), standard_modes():
+                return grow_one(problem)
+
         # On CPU a loop over a mapped axis is several times faster than batched scatters and lock-step loops.
-        return jax.custom_batching.sequential_vmap(grow_one)(problem)
-    return grow_one(problem)
+        # It is inside `on_shards` so that a device loops over only its own members.
+        mapped = jax.custom_batching.sequential_vmap(in_context) if tuned_for_cpu() else grow_one
+        return mapped(rest.with_rows(row_arrays))
+
+    leaf, nodes = on_shards(grow_on_shard, *problem.split_off_rows())
+    return nodes, leaf
 
 
 def grow_in_kernel(problem: Problem, n_threads: int = 0) -> tuple[Nodes | ObliqueNodes, Array]:
