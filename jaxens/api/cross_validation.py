@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jaxens.api.fit import fit
 from jaxens.api.model import Model, checked_model, placeholder_row, postprocess, predictor, query_for, require_part
+from jaxens.api.placement import find_layout, run_on
 from jaxens.api.precision import in_model_precision
 from jaxens.core import checks
 from jaxens.core.checks import ArrayLike
@@ -19,7 +20,6 @@ from jaxens.core.keys import checked_key
 from jaxens.core.learner import Learner
 from jaxens.core.loss import Loss, add_offset
 from jaxens.core.messages import warn
-from jaxens.core.modes import standard_modes
 from jaxens.core.numerics.arrays import pad_rows, per_row
 from jaxens.core.programs import bounded_jit
 from jaxens.core.pytree import PyTree, is_addressable, is_traced, snake_case_name
@@ -90,19 +90,19 @@ def cross_val_predict(
     include_zero_weight = flag("include_zero_weight", include_zero_weight)
     model = fit(key, in_folds, X, y, loss=loss, weights=weights, offset=offset, groups=groups, progress=progress)
     if include_zero_weight and weights is not None:
-        return _predict_every_row(checked_key(key), model, RawRows(X, y, weights, offset, groups))
+        raw = RawRows(X, y, weights, offset, groups)
+        return run_on(find_layout(X), _predict_every_row, checked_key(key), model, raw)
     return _held_out(model, X)
 
 
 def _predict_every_row(key: Array, model: Model, raw: RawRows) -> Any:
     """A fit overwrites the rows of weight 0, so its own out-of-fold predictions cannot serve."""
-    with standard_modes():
-        rows = read_rows(model._schema.table, raw)
-        data, _ = training_data(model.learner, model._schema, model.loss, rows, None, pad=False)
-        group_codes = checks.codes("groups", rows.groups, rows.n_rows, np.ones(rows.n_rows, bool))
-        row_folds = _fold_of_each_row(jax.random.clone(key), predictor(model), data, group_codes)
-        query = query_for(model, raw.X, raw.offset)
-        predictions = query.run(_predict_in_folds, (predictor(model), row_folds))
+    rows = read_rows(model._schema.table, raw)
+    data, _ = training_data(model.learner, model._schema, model.loss, rows, None, pad=False)
+    group_codes = checks.codes("groups", rows.groups, rows.n_rows, np.ones(rows.n_rows, bool))
+    row_folds = _fold_of_each_row(jax.random.clone(key), predictor(model), data, group_codes)
+    query = query_for(model, raw.X, raw.offset)
+    predictions = query.run(_predict_in_folds, (predictor(model), row_folds))
     return postprocess(model, raw.X, predictions, query.valid, origins=query.origins)
 
 

@@ -155,3 +155,24 @@ def test_a_device_holds_its_share_of_the_rows_and_fits_its_share_of_the_members(
     # Each trip solves the normal equations of one member.
     matrices = re.findall(r"\(f32\[([\d,]+)\][^\n]*custom_call_target=\"lapack_sgetrf", text)
     assert {math.prod(map(int, sizes.split(","))) for sizes in matrices} == {(N_COLUMNS + 1) ** 2}
+
+
+def test_a_device_grows_only_its_share_of_a_forest():
+    shapes = shapes_in(compiled_text(je.random_forest(n_members=22, max_depth=2), mesh_of(rows=2, members=2)))
+    # The row weights of the two trees that are grown side by side would meet on a device that grew both.
+    assert (1, N_ROWS // 2) in shapes
+    assert (2, N_ROWS // 2) not in shapes
+
+
+def test_fold_ids_inside_boosting_are_for_the_users_rows():
+    learner = je.boosting(je.cross_fit(je.constant(), folds=GROUPS % 2), n_rounds=1)
+    assert_same_model(fit(learner, X, Y, mesh=mesh_of(rows=4)), fit(learner, X, Y))
+
+
+def test_rows_of_weight_0_are_cross_validated_on_explicit_axes():
+    def predictions(X, y, weights):
+        return je.cross_val_predict(KEY, ridge, X, y, folds=2, weights=weights, include_zero_weight=True)
+
+    rows = X[:200], Y[:200], np.arange(200) % 3
+    sharded = jax.device_put(rows, NamedSharding(mesh_of(AxisType.Explicit, rows=4), PartitionSpec("rows")))
+    np.testing.assert_allclose(predictions(*sharded), predictions(*rows), atol=1e-4)

@@ -57,6 +57,7 @@ def boosting_round(
             groups=data.groups,
             line_search=line_search,
             kinds=data.kinds,
+            n_padding=data.n_padding,
             _counts=data._counts,
         )
 
