@@ -152,6 +152,10 @@ def count_shards() -> int:
     return 1 if (layout := layout_of("shard")) is None else layout.n_shards
 
 
+def own_shard() -> Array | int:
+    return 0 if (layout := layout_of("shard")) is None else lax.axis_index(layout.axes)
+
+
 def add_shards(sums: Array) -> Array:
     return sums if (layout := layout_of("shard")) is None else lax.psum(sums, layout.axes)
 
@@ -168,18 +172,18 @@ def from_first_shard(values: Array, has_value: Array) -> Array:
     """Each entry as the first device that has it holds it."""
     if (layout := layout_of("shard")) is None:
         return values
-    own = lax.axis_index(layout.axes)
+    own = own_shard()
     first = lax.pmin(jnp.where(has_value, own, layout.n_shards - 1), layout.axes)
     return add_shards(jnp.where(per_row(own == first, values), values, 0))
 
 
 def fetch_rows(rows: PyTree, index: Array) -> PyTree:
     """A few rows from any device, for which XLA would gather them all."""
-    if (layout := layout_of("rows")) is None:
+    if layout_of("rows") is None:
         return take_rows(rows, index)
 
     def fetch(index: Array, own: Array) -> Array:
-        local = index - len(own) * lax.axis_index(layout.axes)
+        local = index - len(own) * own_shard()
         found = take(own, jnp.clip(local, 0, len(own) - 1))
         return add_shards(jnp.where(per_row((local >= 0) & (local < len(own)), found), found, 0)).astype(own.dtype)
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxens.core.blocks import tuned_for_cpu
-from jaxens.core.mesh import add_shards, current_layout, fetch_rows, join_shards, layout_of, on_shards
+from jaxens.core.mesh import add_shards, current_layout, fetch_rows, join_shards, on_shards, own_shard
 from jaxens.core.numerics.arrays import count_below, from_ordinal, take, to_ordinal
 from jaxens.core.programs import bounded_jit
 from jaxens.core.pytree import is_traced
@@ -35,8 +35,7 @@ def _count_rows_before_points(weights: Array) -> tuple[None, Array]:
     # Without the barrier, XLA would sum constant weights while it compiles, which is far slower.
     running = jnp.cumsum(lax.optimization_barrier(weights))
     ends = jnp.cumsum(join_shards(running[-1:]))
-    own = 0 if (layout := layout_of("shard")) is None else lax.axis_index(layout.axes)
-    before = jnp.pad(ends, (1, 0))[own]
+    before = jnp.pad(ends, (1, 0))[own_shard()]
     return None, add_shards(count_below(before + running, jnp.asarray(_SAMPLE_POINTS, running.dtype) * ends[-1]))
 
 

@@ -37,7 +37,7 @@ def test_ordinals_keep_order_and_round_trip(values):
     np.testing.assert_array_equal(arrays.from_ordinal(ordinals), values)
 
 
-@pytest.mark.parametrize("back_end", [sums._scattered_totals, sums._masked_totals, sums._sorted_totals])
+@pytest.mark.parametrize("back_end", [sums._scattered_totals, sums._masked_totals, sums.sorted_totals])
 def test_segment_totals_match_float64(back_end, monkeypatch):
     monkeypatch.setattr(sums, "_MASKED_BLOCK_VALUES", 2**15)
     rng = np.random.default_rng(0)

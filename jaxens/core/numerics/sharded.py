@@ -20,6 +20,7 @@ from jaxens.core.mesh import (
     join_shards,
     layout_of,
     on_shards,
+    own_shard,
     spread_rows,
 )
 from jaxens.core.numerics import arrays, sums
@@ -50,7 +51,7 @@ def running_count(flags: Array) -> Array:
 
     def count_on_shard(flags: Array) -> tuple[Array, None]:
         counts = arrays.running_count(flags)
-        is_earlier = jnp.arange(count_shards()) < _own_shard()
+        is_earlier = jnp.arange(count_shards()) < own_shard()
         return counts + jnp.where(is_earlier, join_shards(counts[-1:]), 0).sum(dtype=jnp.int32), None
 
     counts: Array = on_shards(count_on_shard, flags)[0]
@@ -106,7 +107,7 @@ def segment_totals(values: Array, segment: Array) -> Array:
     def sum_on_shard(rows: tuple[Array, Array]) -> tuple[tuple[Array, Array], None]:
         values, segment = rows
         present, local_segment = jnp.unique(segment, return_inverse=True, size=len(segment), fill_value=0)
-        return (present, sums._sorted_totals(len(segment), values, local_segment)), None
+        return (present, sums.sorted_totals(len(segment), values, local_segment)), None
 
     (present, partial_totals), _ = on_shards(sum_on_shard, (values, segment))
     return scatter(jnp.zeros_like(values), present, partial_totals, "add")
@@ -142,7 +143,7 @@ def sort(*keys: Array) -> tuple[Array, ...]:
 
     def sort_on_shard(columns: tuple[Array, ...]) -> tuple[tuple[Array, ...], None]:
         exchanges = [partial(_send, targets) for targets in partners]
-        own = _own_shard()
+        own = own_shard()
 
         def merge_and_split(stage: Array, mine: tuple[Array, ...]) -> tuple[Array, ...]:
             partner = jnp.asarray(partners)[stage, own]
@@ -176,7 +177,7 @@ def to_host(rows: Array) -> np.ndarray:
 @bounded_jit
 def _whole_shard(rows: Array, shard: int) -> Array:
     def send_to_all(rows: Array, shard: Array) -> tuple[None, Array]:
-        return None, add_shards(jnp.where(_own_shard() == shard, rows, 0))
+        return None, add_shards(jnp.where(own_shard() == shard, rows, 0))
 
     whole: Array = on_shards(send_to_all, rows, shard)[1]
     return whole
@@ -217,17 +218,13 @@ def _pass_round_ring(
         block, state = visit(shard, *carry)
         return (_send(next_shards, block), state), None
 
-    return lax.scan(step, (block, state), (_own_shard() - jnp.arange(size, dtype=jnp.int32)) % size)[0]
+    return lax.scan(step, (block, state), (own_shard() - jnp.arange(size, dtype=jnp.int32)) % size)[0]
 
 
 def _locate(index: Array, shard: Array, size: int) -> tuple[Array, Array]:
     """Each index within that shard, and whether it is there at all."""
     local = index - shard * size
     return local, (local >= 0) & (local < size)
-
-
-def _own_shard() -> Array:
-    return lax.axis_index(current_layout.value.axes)
 
 
 def _send(targets: np.ndarray, block: PyTree) -> PyTree:

@@ -61,7 +61,7 @@ def segment_totals(values: Array, segment: Array, n_segments: int) -> Array:
 
 def _local_totals(values: Array, segment: Array, n_segments: int) -> Array:
     # A float scatter on a GPU adds in no fixed order, so its result changes from run to run.
-    without_scatter = _masked_totals if n_segments <= _MAX_MASKED_SEGMENTS else _sorted_totals
+    without_scatter = _masked_totals if n_segments <= _MAX_MASKED_SEGMENTS else sorted_totals
     return by_platform(
         values, segment, cpu=partial(_scattered_totals, n_segments), default=partial(without_scatter, n_segments)
     )
@@ -94,7 +94,7 @@ def _masked_totals(n_segments: int, values: Array, segment: Array) -> Array:
     return lax.map(block_totals, (in_blocks(values), in_blocks(segment))).sum(0)
 
 
-def _sorted_totals(n_segments: int, values: Array, segment: Array) -> Array:
+def sorted_totals(n_segments: int, values: Array, segment: Array) -> Array:
     """Sort the rows by segment and take a segmented prefix sum. A segment's last row then holds its total."""
     order = jnp.argsort(segment)
     segment = segment[order]
