@@ -90,6 +90,19 @@ def test_a_chunk_returns_no_more_bytes_than_the_device_can_spare(monkeypatch):
     assert most_bytes / 4 < planned[0].output_bytes <= most_bytes
 
 
+@slow
+@pytest.mark.parametrize(
+    ("forest", "shape"),
+    [(je.bagging(je.tree(max_leaves=1024), n_members=100), (40_000, 50)), (je.random_forest(), (200_000, 28))],
+    ids=["best-first", "full"],
+)
+def test_a_block_of_deep_trees_leaves_most_of_a_gpus_memory_free(forest, shape):
+    shapes = [jax.ShapeDtypeStruct(each, jnp.float32) for each in (shape, shape[:1])]
+    with emulating("gpu"):
+        program = jax.jit(lambda X, y: fit(forest, X, y).params).lower(*shapes).compile()
+        assert program.memory_analysis().temp_size_in_bytes < platforms.device_memory() / 4
+
+
 @pytest.fixture
 def on_a_gpu_host(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")

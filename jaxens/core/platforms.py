@@ -16,8 +16,9 @@ from jax.sharding import Mesh
 
 from jaxens.core.pytree import PyTree
 
-# Less than any current accelerator has.
-_ASSUMED_MEMORY = 2**34
+_ASSUMED_CPU_MEMORY = 2**34
+# What `device_memory` finds on a GPU of 16 GiB, of which JAX takes three quarters.
+_ASSUMED_ACCELERATOR_MEMORY = 2**33
 _UNCHANGED = nullcontext()
 
 
@@ -36,19 +37,21 @@ def target_platform() -> str:
         return str(_target.value.platform)
     device = _default_device()
     if device is None:
-        return jax.default_backend()
-    return device if isinstance(device, str) else str(device.platform)
+        return _kind(jax.default_backend())
+    return _kind(device if isinstance(device, str) else device.platform)
 
 
 def device_memory() -> int:
-    """The bytes that the target's device has, rounded down to a power of two so that programs stay the same."""
+    """The bytes that the target's device offers, rounded down to a power of two so that programs stay the same."""
+    if target_platform() == "cpu":
+        return _ASSUMED_CPU_MEMORY
     # Hosts that differ must still trace the same program.
     if _target.value is not None or jax.process_count() > 1:
-        return _ASSUMED_MEMORY
+        return _ASSUMED_ACCELERATOR_MEMORY
     device = _default_device()
     if device is None or isinstance(device, str):
         device = jax.local_devices(backend=device)[0]
-    limit: int = (device.memory_stats() or {}).get("bytes_limit", _ASSUMED_MEMORY)
+    limit: int = (device.memory_stats() or {}).get("bytes_limit", _ASSUMED_ACCELERATOR_MEMORY)
     return 1 << (limit.bit_length() - 1)
 
 
@@ -57,18 +60,17 @@ def placed_like(values: PyTree) -> AbstractContextManager[Any]:
     if not has_accelerator():
         return _UNCHANGED
     device = next(filter(None, map(_committed_device, jax.tree.leaves(values))), None)
-    return _UNCHANGED if device is None or device.platform == target_platform() else jax.default_device(device)
+    return _UNCHANGED if device is None or _kind(device.platform) == target_platform() else jax.default_device(device)
 
 
 def lowering_for(platform: str) -> AbstractContextManager[Any]:
     """Target the platform that a program is being lowered for. This host need not have one."""
-    platform = platform if platform in ("cpu", "tpu") else "gpu"
-    return _UNCHANGED if platform == target_platform() else _target(_Target(platform, is_emulated=False))
+    return _UNCHANGED if _kind(platform) == target_platform() else _target(_Target(_kind(platform), is_emulated=False))
 
 
 def emulating(platform: str) -> AbstractContextManager[Any]:
     """Run a platform's code on whatever device is at hand, so that a CPU can test it and count its work."""
-    context: AbstractContextManager[Any] = _target(_Target(platform, is_emulated=True))
+    context: AbstractContextManager[Any] = _target(_Target(_kind(platform), is_emulated=True))
     return context
 
 
@@ -86,6 +88,11 @@ def by_platform(*arguments: PyTree, default: Callable[..., PyTree], **branches: 
 @cache
 def has_accelerator() -> bool:
     return set(backends()) != {"cpu"}
+
+
+def _kind(platform: str) -> str:
+    """JAX also names a GPU by its maker's interface, such as `"cuda"`."""
+    return platform if platform in ("cpu", "tpu") else "gpu"
 
 
 def _default_device() -> Any:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxens.core.blocks import map_in_blocks
+from jaxens.core.blocks import map_in_blocks, tuned_for_cpu
 from jaxens.core.capabilities import Capabilities, shared_by
 from jaxens.core.data import Data
 from jaxens.core.interfaces import Ensemble
@@ -150,7 +150,10 @@ def _map_batch(fn: Callable[[PyTree], PyTree], items: PyTree, item_bytes: int) -
 
 def working_bytes(prepared: PyTree, data: Data, loss: Loss) -> int:
     """A rough estimate of the memory needed to fit one member."""
-    return count_bytes(prepared) + 64 * len(data.X) * (2 + loss.n_scores) + 2**24
+    n_stats = 2 + loss.n_scores
+    # On an accelerator a tree's tables of nodes grow with its binned rows, up to the size of a full batch.
+    tables = 0 if tuned_for_cpu() else min(128 * n_stats * count_bytes(prepared), 2**28)
+    return count_bytes(prepared) + 64 * len(data.X) * n_stats + tables + 2**24
 
 
 def checked_learners(learners: Any, name: str = "learners") -> tuple[Learner, ...]:

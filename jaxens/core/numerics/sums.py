@@ -11,7 +11,7 @@ from jaxens.core.numerics.arrays import add_rows, divide, from_ordinal, pad_rows
 from jaxens.core.platforms import by_platform
 from jaxens.core.programs import bounded_jit
 
-_MASKED_BLOCK_VALUES = 2**28
+_MASKED_BLOCK_VALUES = 2**26
 _MAX_MASKED_SEGMENTS = 1024
 
 

@@ -39,7 +39,7 @@ _LIMITS = {
 
 
 def nodes_per_batch(problem: Problem, *, pairwise: bool) -> int:
-    limits = _limits()
+    limits = _LIMITS[target_platform()]
     if pairwise:
         max_nodes, n_cuts, rows_per_node = limits.small_nodes, FEW_ROWS, 8
     else:
@@ -52,12 +52,8 @@ def nodes_per_batch(problem: Problem, *, pairwise: bool) -> int:
 def rows_per_chunk(problem: Problem, *, pairwise: bool) -> int:
     if pairwise:
         return nodes_per_batch(problem, pairwise=True) * FEW_ROWS
-    limits = _limits()
+    limits = _LIMITS[target_platform()]
     return min(limits.rows, limits.codes // problem.n_drawn, problem.n_rows)
-
-
-def _limits() -> _Limits:
-    return _LIMITS.get(target_platform(), _LIMITS["gpu"])
 
 
 class Growth(NamedTuple):
