@@ -47,6 +47,9 @@ def round_trips(scale):
         ("depth 6 with a line search", je.tree(max_depth=6), je.losses.absolute_error()),
     ):
         yield f"a boosted tree of {name}, {n_rows:,} x 28", count_round("gpu", tree, n_rows, loss)
+    noise = make_data(n_rows, seed=1)[1]
+    counted = count_round("gpu", je.tree(max_leaves=255), n_rows, y=noise)
+    yield f"a boosted tree of 255 leaves on labels of pure noise, {n_rows:,} x 28", counted
     with emulating("gpu"):
         counted, _ = count(lambda X, y: fit(je.random_forest(n_members=1), X, y).params, *make_data(n_rows))
     yield f"a full tree of a forest, {n_rows:,} x 28", counted
@@ -63,11 +66,12 @@ def round_trips(scale):
     yield f"SHAP values of {len(rows):,} rows, for 100 full trees of {len(X):,} x 28", counted
 
 
-def count_round(platform, tree, n_rows, loss=None, **options):
+def count_round(platform, tree, n_rows, loss=None, y=None, **options):
     """The counts of a whole fit of one round, binning included."""
     booster, loss = je.boosting(tree, n_rounds=1), loss or je.losses.logistic()
+    X, labels = make_data(n_rows)
     with emulating(platform):
-        return count(lambda X, y: fit(booster, X, y, loss=loss).params, *make_data(n_rows), **options)[0]
+        return count(lambda X, y: fit(booster, X, y, loss=loss).params, X, labels if y is None else y, **options)[0]
 
 
 def forest_chunk(platform, n_rows, n_classes):

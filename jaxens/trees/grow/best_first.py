@@ -121,6 +121,7 @@ def grow_best_first(problem: Problem) -> Growth:
         priorities = jnp.minimum(gains, candidates.ceilings.at[chosen.leaves].set(jnp.inf))
         node, is_wanted = _likeliest(priorities, left, chosen, best, batch_size)
         n_unchosen_splits = growth.n_nodes // 2 - (chosen.n_leaves - 1)
+        # The first is `best`, which the next replay chooses, so it needs no spare room.
         has_room = jnp.arange(batch_size) <= n_spare - n_unchosen_splits
         should_split = is_wanted & has_room & ~must_wait & ~is_done
         parents = OpenNodes.unpack(candidates.nodes[node]).only(should_split)
@@ -175,6 +176,7 @@ def _likeliest(priorities: Array, left: Array, chosen: _Chosen, best: Array, cou
     """`count` candidates that have not been split, starting with `best`, and whether each one's turn may still come."""
     keys = jnp.where(left > 0, -jnp.inf, jnp.minimum(priorities, jnp.finfo(priorities.dtype).max))
     descending, node = lax.top_k(keys.at[best].set(jnp.inf), count)
+    # Count the unchosen candidates that are ahead of each, without comparing all pairs.
     rivals = put(priorities, chosen.splits, jnp.full_like(priorities[:1], -jnp.inf), chosen.is_leaf[1:])
     first_overtaken = count - count_below(descending[::-1], rivals)
     n_ahead = running_total(jnp.zeros(count, jnp.int32).at[first_overtaken].add(1, mode="drop"))
