@@ -19,6 +19,7 @@ from jaxens.core.learner import Learner
 from jaxens.core.loss import Loss
 from jaxens.core.mesh import divides_rows, layout_of
 from jaxens.core.messages import warn
+from jaxens.core.numerics import sharded
 from jaxens.core.numerics.arrays import check_width, take
 from jaxens.core.numerics.segments import Row
 from jaxens.core.numerics.sums import weighted_mean_or_zero
@@ -273,8 +274,7 @@ def check_feature_matrix(X: Array) -> None:
         raise ValueError(f"a tree needs X of shape (rows, columns), got {X.shape}")
     if X.shape[1] > _MAX_FEATURES:
         raise ValueError(f"a tree takes at most {_MAX_FEATURES:,} columns, got {X.shape}")
-    layout = layout_of("rows")
-    n_shards = 1 if layout is None or X.shape[0] % layout.n_shards else layout.n_shards
+    n_shards = sharded.n_shards() if sharded.is_divided(X) else 1
     if X.shape[0] > min(n_shards * fixed_point.MAX_ROWS, fixed_point.MAX_ROWS_ON_A_MESH):
         raise ValueError(
             f"a tree takes at most {fixed_point.MAX_ROWS:,} rows on each device of a mesh, and "
