@@ -1,6 +1,7 @@
 """Predicted distributions beside NGBoost, the coverage of intervals, and survival beside XGBoost."""
 
 import argparse
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import jax
@@ -42,7 +43,9 @@ def one_split(task, is_test):
 
     first, (model, seconds) = timed(fit_ours)[1], timed(fit_ours)
     peer = NGBRegressor(n_estimators=MOST_ROUNDS, early_stopping_rounds=PATIENCE, verbose=False, random_state=0)
-    peer_seconds = timed(lambda: peer.fit(*train, *stop))[1]
+    # NGBoost prints a line for each fit, even when it is not verbose, and that would break up the table.
+    with redirect_stdout(None):
+        peer_seconds = timed(lambda: peer.fit(*train, *stop))[1]
     theirs = peer.pred_dist(test[0], max_iter=peer.best_val_loss_itr + 1).params
     losses = (
         -stats.norm.logpdf(test[1], *each).mean() for each in (model(test[0]).T, (theirs["loc"], theirs["scale"]))
