@@ -20,6 +20,8 @@ import jaxens as je
 BOOSTERS = "LightGBM", "XGBoost", "CatBoost"
 EFFORTS = {f"effort={effort}": effort for effort in (0.25, 1, 4)}
 AUTOGLUON_SECONDS = 60
+# Compilation puts the efforts close together in the plot, so their labels go to different sides.
+LABEL_OFFSETS = {"effort=1": (0, -14), "effort=4": (27, -3)}
 
 
 def autogluon():
@@ -82,8 +84,7 @@ def plot(ratios, seconds, path):
         axes.plot(seconds[efforts], errors[efforts], "o-")
         axes.plot(seconds[others], errors[others], "s", color="0.4")
         for name in (*efforts, *others):
-            # Compilation puts the two lowest efforts close together.
-            offset = 0, -14 if name == "effort=1" else 7
+            offset = LABEL_OFFSETS.get(name, (0, 7))
             axes.annotate(name, (seconds[name], errors[name]), offset, textcoords="offset points", ha="center")
         axes.margins(0.15)
         axes.set(title=title, xlabel="median seconds to fit and predict")
