@@ -31,7 +31,9 @@ def lightgbm(X, y, seed):
 
 CONTENDERS = {
     "gradient_boosting()": ours(je.gradient_boosting()),
+    "booster, level_smoothing=0": ours(je.gradient_boosting(level_smoothing=0)),
     "random_forest(n_members=30)": ours(je.random_forest(n_members=30)),
+    "forest, level_smoothing=0": ours(je.random_forest(n_members=30, level_smoothing=0)),
     "LightGBM": lightgbm,
 }
 
